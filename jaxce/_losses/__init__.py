@@ -1,0 +1,1 @@
+"""The losses: their argument checks, per-shard mathematics and plain references."""

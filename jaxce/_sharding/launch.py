@@ -1,0 +1,158 @@
+"""Runs per-shard code where a `Placement` says. The only caller of `shard_map`.
+
+Operands and results are pytrees of arrays, in which None stands for one that is absent. Their
+`dims` are pytree prefixes with a `Dims` at each leaf.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxce._sharding.merge import Splits, to_spec
+from jaxce._sharding.placement import Placement
+from jaxce._sharding.varying import sum_to
+
+DEVICES = "devices"
+"""A dimension with one entry for each shard, to carry partial sums between launches."""
+
+
+def launch(placement: Placement, function: Callable[..., Any], in_dims: Any, out_dims: Any) -> Any:
+    """Returns `function` of local shards as a function of the arrays that the caller holds."""
+    axes = placement.split_axes(*dict(placement.split))
+    splits = _shard_splits(placement)
+
+    def launched(*operands: Any) -> Any:
+        operands = _reshard(placement, operands, in_dims, splits)
+        if not axes:
+            return function(*operands)
+        results = jax.shard_map(
+            # Differentiating a nested shard_map fails in Shardy if it has residuals of its own.
+            jax.checkpoint(function),
+            mesh=placement.mesh,
+            in_specs=jax.tree.map(lambda dims: to_spec(dims, splits), in_dims),
+            out_specs=jax.tree.map(lambda dims: to_spec(dims, splits), out_dims),
+            axis_names=frozenset(axes),
+        )(*operands)
+        return distribute(placement, results, out_dims)
+
+    return launched
+
+
+def launch_with_vjp(
+    placement: Placement,
+    forward: Callable[[Any, Any], tuple[Any, Any]],
+    backward: Callable[[Any, Any, Any, Any], Any],
+    operands: Any,
+    *,
+    in_dims: Any,
+    out_dims: Any,
+    saved_dims: Any,
+    cast: Callable[[Any], Any] = lambda operands: operands,
+) -> Any:
+    """Launches `forward`, with a `custom_vjp` around it that launches `backward`.
+
+    Both are per-shard code, and must themselves be differentiable for second derivatives to work.
+    `wanted` is `operands` with a bool for each array: whether its gradient is asked for.
+
+    Args:
+      placement: Where to run.
+      forward: `(operands, wanted) -> (results, saved)`.
+      backward: `(operands, wanted, saved, cotangents) -> gradients`. A cotangent is None if it is
+        known to be zero, and a gradient may be. Each gradient is this device's share, in any
+        floating dtype: it is summed here over the devices that hold the same operand.
+      operands: The arrays, as the caller holds them.
+      in_dims: The dimensions of `operands`.
+      out_dims: The dimensions of the results.
+      saved_dims: The dimensions of what `forward` saves.
+      cast: Changes dtypes before the operands move. Gradients keep the original dtypes.
+    """
+    leaves, structure = jax.tree.flatten(operands)
+    types = [jax.typeof(leaf) for leaf in leaves]
+    leaf_dims = jax.tree.leaves(jax.tree.broadcast(in_dims, operands))
+
+    def run_forward(leaves: list[jax.Array], flags: tuple[bool, ...]) -> tuple[Any, Any]:
+        placed = distribute(placement, cast(structure.unflatten(leaves)), in_dims)
+        wanted = structure.unflatten(flags)
+        run = launch(placement, lambda x: forward(x, wanted), (in_dims,), (out_dims, saved_dims))
+        results, saved = run(placed)
+        return results, (placed, saved, _Wanted(flags))
+
+    def run_backward(residuals: Any, cotangents: Any) -> tuple[list[jax.Array | None]]:
+        placed, saved, wanted = residuals
+
+        def shares(operands: Any, saved: Any, cotangents: Any) -> list[jax.Array | None]:
+            gradients = backward(operands, structure.unflatten(wanted.flags), saved, cotangents)
+            pairs = zip(structure.flatten_up_to(gradients), jax.tree.leaves(operands), strict=True)
+            return [
+                sum_to(gradient, operand, t.dtype) if flag and gradient is not None else None
+                for (gradient, operand), t, flag in zip(pairs, types, wanted.flags, strict=True)
+            ]
+
+        cotangents = jax.tree.map(lambda c: None if _is_zero(c) else c, cotangents)
+        run = launch(placement, shares, (in_dims, saved_dims, out_dims), leaf_dims)
+        gradients = zip(run(placed, saved, cotangents), types, strict=True)
+        return (
+            [g if g is None else _with_spec(placement, g, t.sharding.spec) for g, t in gradients],
+        )
+
+    @jax.custom_vjp
+    def op(leaves: list[jax.Array]) -> Any:
+        return run_forward(leaves, (False,) * len(leaves))[0]
+
+    op.defvjp(
+        lambda primals: run_forward(
+            [p.value for p in primals], tuple(p.perturbed for p in primals)
+        ),
+        run_backward,
+        symbolic_zeros=True,
+    )
+    return op(leaves)
+
+
+def distribute(placement: Placement, tree: Any, dims: Any) -> Any:
+    """Gives arrays the types that their `dims` call for. Auto axes stay with the compiler."""
+    return _reshard(placement, tree, dims, {**_shard_splits(placement), **dict(placement.split)})
+
+
+def gather(placement: Placement, tree: Any) -> Any:
+    """Makes arrays whole along the Explicit axes, so that any `jnp` code can work on them."""
+    return _reshard(placement, tree, PartitionSpec(), {})
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Wanted:
+    flags: tuple[bool, ...]
+
+
+def _is_zero(cotangent: Any) -> bool:
+    return isinstance(cotangent, SymbolicZero) or cotangent.dtype == jax.dtypes.float0
+
+
+def _shard_splits(placement: Placement) -> Splits:
+    """The splits without axes of one device, over which a collective would still be compiled."""
+    splits = {dim: placement.nontrivial(axes) for dim, axes in placement.split}
+    return splits | {DEVICES: sum(splits.values(), ())}
+
+
+def _reshard(placement: Placement, tree: Any, dims: Any, splits: Splits) -> Any:
+    explicit = placement.mesh.explicit_axes
+    typed = {dim: tuple(a for a in axes if a in explicit) for dim, axes in splits.items()}
+    return jax.tree.map(
+        lambda dims, arrays: jax.tree.map(
+            lambda x: _with_spec(placement, x, to_spec(dims, typed)), arrays
+        ),
+        dims,
+        tree,
+    )
+
+
+def _with_spec(placement: Placement, array: jax.Array, spec: PartitionSpec) -> jax.Array:
+    current = jax.typeof(array).sharding.spec
+    if tuple(current) == (*spec, *[None] * (len(current) - len(spec))):
+        return array
+    return jax.sharding.reshard(array, NamedSharding(placement.mesh, spec))

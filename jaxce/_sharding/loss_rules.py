@@ -1,0 +1,140 @@
+"""The sharding rules of the cross-entropy losses."""
+
+from typing import Any
+
+from jax.sharding import PartitionSpec as P
+
+from jaxce._arguments import as_int, is_floating
+from jaxce._sharding.merge import Layout, Rule
+
+CLASSES = "classes"
+
+
+def token_dims(count: int) -> tuple[str, ...]:
+    """Names for `count` token axes."""
+    return tuple(f"tokens on axis {i}" for i in range(count))
+
+
+def class_position(name: str, scores: Any, axis: int) -> int:
+    """Checks `axis` against the rank of `scores`, and makes it non-negative."""
+    rank = len(scores.shape)
+    if rank == 0:
+        raise ValueError(f"{name} must have shape [..., classes], got a scalar.")
+    if not -rank <= as_int("axis", axis) < rank:
+        raise ValueError(
+            f"axis must be in [{-rank}, {rank}) for {name} of shape {scores.shape}, got {axis}."
+        )
+    return int(axis) % rank
+
+
+def cross_entropy(scores: Any, labels: Any, axis: int, name: str = "logits") -> Rule:
+    """The rule of a loss on per-class `scores`. It checks the labels' shape and dtype."""
+    axis = class_position(name, scores, axis)
+    shape = tuple(scores.shape)
+    tokens = token_dims(len(shape) - 1)
+    dims = P(*tokens[:axis], CLASSES, *tokens[axis:])
+    if not is_floating(labels):
+        loss = _hard_label_dims(name, shape, labels, axis)
+        return Rule({name: (scores, dims), "labels": (labels, loss)}, (loss, dims))
+    if tuple(labels.shape) != shape:
+        raise ValueError(
+            f"labels of dtype {labels.dtype} are soft labels and must have the shape of {name}, "
+            f"{shape}, got {labels.shape}. If they are class ids, cast them with .astype(int); "
+            "to share one distribution, use jnp.broadcast_to."
+        )
+    return Rule({name: (scores, dims), "labels": (labels, dims)}, (P(*tokens), dims))
+
+
+def linear_cross_entropy(hidden: Any, kernel: Any, labels: Any) -> Rule:
+    """The rule of the fused loss. It checks the operands' shapes."""
+    if len(kernel.shape) != 2:
+        raise ValueError(f"kernel must have shape [features, classes], got {kernel.shape}.")
+    if tuple(hidden.shape[-1:]) != tuple(kernel.shape[:1]):
+        raise ValueError(
+            f"hidden must have shape [..., {kernel.shape[0]}] to match kernel of shape "
+            f"{kernel.shape}, got {hidden.shape}. For an embedding table, pass embedding.T."
+        )
+    if is_floating(labels):
+        raise TypeError(
+            f"labels must be integer class ids, got dtype {labels.dtype}. Cast ids with "
+            ".astype(int); soft labels need softmax_cross_entropy(hidden @ kernel, labels)."
+        )
+    rank = len(hidden.shape) - 1
+    loss = _hard_label_dims("the logits", (*hidden.shape[:-1], kernel.shape[1]), labels, rank)
+    inputs = {
+        "hidden": (hidden, P(*token_dims(rank), None)),
+        "kernel": (kernel, P(None, CLASSES)),
+        "labels": (labels, loss),
+    }
+    return Rule(inputs, (loss,), first=(CLASSES,))
+
+
+def cross_entropy_rule(logits: Any, labels: Any, *, axis: int = -1) -> Layout:
+    """Says how `softmax_cross_entropy` splits its operands. The classes stay split.
+
+    Args:
+      logits: An array or `ShapeDtypeStruct`, with a `NamedSharding` or none.
+      labels: Likewise: hard labels if its dtype is an integer, and soft ones if floating.
+      axis: The class axis of `logits`.
+
+    Returns:
+      The specs of `(logits, labels)` and of `(loss, softmax)`.
+
+    Example:
+      >>> mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
+      >>> split = jax.NamedSharding(mesh, jax.P("data", "model"))
+      >>> logits = jax.ShapeDtypeStruct((8, 32), "float32", sharding=split)
+      >>> jaxce.spmd.cross_entropy_rule(logits, jax.ShapeDtypeStruct((8,), "int32")).outputs
+      (P('data',), P('data', 'model'))
+    """
+    return cross_entropy(logits, labels, axis).layout()
+
+
+def linear_cross_entropy_rule(hidden: Any, kernel: Any, labels: Any) -> Layout:
+    """Says how `linear_cross_entropy` splits its operands.
+
+    The feature axis is made whole. A mesh axis that splits both classes and tokens stays with the
+    classes.
+
+    Args:
+      hidden: An array or `ShapeDtypeStruct` of shape `[..., D]`, with a `NamedSharding` or none.
+      kernel: Likewise, of shape `[D, V]`.
+      labels: Likewise, of shape `[...]` or `[..., 1]`.
+
+    Returns:
+      The specs of `(hidden, kernel, labels)` and of `(loss,)`.
+
+    Example:
+      >>> mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
+      >>> fsdp = jax.NamedSharding(mesh, jax.P("data", "model"))
+      >>> jaxce.spmd.linear_cross_entropy_rule(
+      ...     jax.ShapeDtypeStruct((8, 16), "float32"),
+      ...     jax.ShapeDtypeStruct((16, 32), "float32", sharding=fsdp),
+      ...     jax.ShapeDtypeStruct((8,), "int32"),
+      ... ).inputs[1]
+      P(None, 'model')
+    """
+    return linear_cross_entropy(hidden, kernel, labels).layout()
+
+
+def _hard_label_dims(name: str, shape: tuple[int, ...], labels: Any, axis: int) -> P:
+    before, after = shape[:axis], shape[axis + 1 :]
+    tokens = token_dims(len(shape) - 1)
+    if labels.dtype == bool:
+        raise TypeError(
+            "labels must be integer class ids or floating soft labels, got dtype bool. "
+            "Cast ids with .astype(int), or one-hot rows with .astype(float)."
+        )
+    if tuple(labels.shape) == (*before, *after):
+        return P(*tokens)
+    if tuple(labels.shape) == (*before, 1, *after):
+        return P(*tokens[:axis], None, *tokens[axis:])
+    fix = (
+        f"If they are one-hot rows, pass labels.argmax({axis}), or cast them to float."
+        if tuple(labels.shape) == shape
+        else "Labels are never broadcast: pass one for each token."
+    )
+    raise ValueError(
+        f"labels of dtype {labels.dtype} are class ids and must have shape {(*before, *after)} or "
+        f"{(*before, 1, *after)} for {name} of shape {shape}, got {labels.shape}. {fix}"
+    )

@@ -1,0 +1,107 @@
+"""Sharding rules, and the one merge that they all use.
+
+A rule names the dimensions of an op's operands and results, as an einsum does. The merge reads how
+the operands are split and settles on the mesh axes of each named dimension.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+Axes: TypeAlias = tuple[str, ...]
+"""Names of mesh axes, major to minor."""
+
+Dims: TypeAlias = PartitionSpec
+"""A name for each dimension of an array, or None for one that stays whole."""
+
+Splits: TypeAlias = Mapping[str, Axes]
+"""The mesh axes of each named dimension."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How an op wants its operands split, and how its results come out.
+
+    Attributes:
+      inputs: A full-rank `PartitionSpec` for each operand that was given.
+      outputs: A full-rank `PartitionSpec` for each result.
+    """
+
+    inputs: tuple[PartitionSpec, ...]
+    outputs: tuple[PartitionSpec, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """An op's dimensions, bound to the operands of one call.
+
+    Attributes:
+      inputs: Each operand and its dimensions, by the argument's name.
+      outputs: The dimensions of each result.
+      first: Dimensions that keep a contested mesh axis, ahead of the left-to-right order.
+    """
+
+    inputs: Mapping[str, tuple[Any, Dims]]
+    outputs: tuple[Dims, ...]
+    first: tuple[str, ...] = ()
+
+    def layout(self) -> Layout:
+        """Applies the rule to the shardings that its operands carry."""
+        splits = merge(self, {name: _declared_spec(x) for name, (x, _) in self.inputs.items()})
+        return Layout(
+            inputs=tuple(to_spec(dims, splits) for _, dims in self.inputs.values()),
+            outputs=tuple(to_spec(dims, splits) for dims in self.outputs),
+        )
+
+
+def merge(rule: Rule, specs: Mapping[str, PartitionSpec]) -> dict[str, Axes]:
+    """Settles the mesh axes of each dimension, given a spec for each of the rule's operands."""
+    claims: dict[str, tuple[Axes, str]] = {}
+    for name, (operand, dims) in rule.inputs.items():
+        for size, dim, entry in zip(operand.shape, dims, specs[name], strict=False):
+            if dim is None or entry is None or size == 1:
+                continue
+            axes, owner = claims.setdefault(dim, (as_axes(entry), name))
+            if axes != as_axes(entry):
+                raise ValueError(
+                    f"{owner} is split over mesh axis {describe(axes)} and {name} over "
+                    f"{describe(as_axes(entry))} along the same dimension ({dim}). "
+                    "Split both alike, with jax.sharding.reshard or jax.device_put."
+                )
+    order = sorted(claims, key=lambda dim: dim not in rule.first)
+    return first_claims({dim: claims[dim][0] for dim in order})
+
+
+def first_claims(claims: Splits) -> dict[str, Axes]:
+    """Leaves each mesh axis with the first dimension that claims it."""
+    splits: dict[str, Axes] = {}
+    for dim, axes in claims.items():
+        taken = {axis for earlier in splits.values() for axis in earlier}
+        splits[dim] = tuple(axis for axis in axes if axis not in taken)
+    return splits
+
+
+def to_spec(dims: Dims, splits: Splits) -> PartitionSpec:
+    """Replaces each dimension's name by its mesh axes."""
+    return PartitionSpec(*(splits.get(dim) or None for dim in dims))
+
+
+def as_axes(entry: Any) -> Axes:
+    """One entry of a `PartitionSpec`, as a tuple."""
+    if entry is None:
+        return ()
+    return tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+
+
+def describe(axes: Axes) -> str:
+    """Mesh axes as a caller would write them."""
+    return repr(axes[0] if len(axes) == 1 else axes)
+
+
+def _declared_spec(operand: Any) -> PartitionSpec:
+    holder = jax.typeof(operand) if isinstance(operand, jax.core.Tracer) else operand
+    sharding = getattr(holder, "sharding", None)
+    return sharding.spec if isinstance(sharding, NamedSharding) else PartitionSpec()
