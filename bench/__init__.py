@@ -1,0 +1,1 @@
+"""Benchmarks of jaxce beside what its users would otherwise write."""
