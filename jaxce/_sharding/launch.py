@@ -75,8 +75,8 @@ def launch_with_vjp(
     leaf_dims = jax.tree.leaves(jax.tree.broadcast(in_dims, operands))
 
     def run_forward(leaves: list[jax.Array], flags: tuple[bool, ...]) -> tuple[Any, Any]:
-        placed = distribute(placement, cast(structure.unflatten(leaves)), in_dims)
-        wanted = structure.unflatten(flags)
+        placed = distribute(placement, cast(jax.tree.unflatten(structure, leaves)), in_dims)
+        wanted = jax.tree.unflatten(structure, flags)
         run = launch(placement, lambda x: forward(x, wanted), (in_dims,), (out_dims, saved_dims))
         results, saved = run(placed)
         return results, (placed, saved, _Wanted(flags))
@@ -85,8 +85,10 @@ def launch_with_vjp(
         placed, saved, wanted = residuals
 
         def shares(operands: Any, saved: Any, cotangents: Any) -> list[jax.Array | None]:
-            gradients = backward(operands, structure.unflatten(wanted.flags), saved, cotangents)
-            pairs = zip(structure.flatten_up_to(gradients), jax.tree.leaves(operands), strict=True)
+            gradients = backward(
+                operands, jax.tree.unflatten(structure, wanted.flags), saved, cotangents
+            )
+            pairs = zip(_aligned(gradients, operands), jax.tree.leaves(operands), strict=True)
             return [
                 sum_to(gradient, operand, t.dtype) if flag and gradient is not None else None
                 for (gradient, operand), t, flag in zip(pairs, types, wanted.flags, strict=True)
@@ -127,6 +129,13 @@ def gather(placement: Placement, tree: Any) -> Any:
 @dataclasses.dataclass(frozen=True)
 class _Wanted:
     flags: tuple[bool, ...]
+
+
+def _aligned(gradients: Any, operands: Any) -> list[jax.Array | None]:
+    """The gradient, or None, of each array in `operands`."""
+    aligned: list[jax.Array | None] = []
+    jax.tree.map(lambda _, gradient: aligned.append(gradient), operands, gradients)
+    return aligned
 
 
 def _is_zero(cotangent: Any) -> bool:

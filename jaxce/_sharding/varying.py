@@ -42,7 +42,7 @@ def psum(tree: Tree, axes: Axes) -> Tree:
     leaves, structure = jax.tree.flatten(tree)
     if len(leaves) == 1:
         return lax.psum(vary(tree, axes), axes)
-    return structure.unflatten(jnp.unstack(lax.psum(vary(jnp.stack(leaves), axes), axes)))
+    return jax.tree.unflatten(structure, jnp.unstack(lax.psum(vary(jnp.stack(leaves), axes), axes)))
 
 
 def pmax(x: jax.Array, axes: Axes) -> jax.Array:
