@@ -1,6 +1,21 @@
 """Sharding rules, strategies and the planner: how an op will be split, before it runs."""
 
+from jaxce._planning.hlo import Collective, collectives
+from jaxce._sharding.elementwise_rules import (
+    elementwise_rule,
+    label_smooth_grad_rule,
+    label_smooth_rule,
+)
 from jaxce._sharding.loss_rules import cross_entropy_rule, linear_cross_entropy_rule
 from jaxce._sharding.merge import Layout
 
-__all__ = ["Layout", "cross_entropy_rule", "linear_cross_entropy_rule"]
+__all__ = [
+    "Collective",
+    "Layout",
+    "collectives",
+    "cross_entropy_rule",
+    "elementwise_rule",
+    "label_smooth_grad_rule",
+    "label_smooth_rule",
+    "linear_cross_entropy_rule",
+]

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxce._arguments import as_array
+
 Axes: TypeAlias = tuple[str, ...]
 """Names of mesh axes, major to minor."""
 
@@ -42,15 +44,18 @@ class Rule:
       inputs: Each operand and its dimensions, by the argument's name.
       outputs: The dimensions of each result.
       first: Dimensions that keep a contested mesh axis, ahead of the left-to-right order.
+      exclusive: Dimensions whose mesh axes are taken from the operands that follow before merging,
+        so that those cannot conflict.
     """
 
     inputs: Mapping[str, tuple[Any, Dims]]
     outputs: tuple[Dims, ...]
     first: tuple[str, ...] = ()
+    exclusive: tuple[str, ...] = ()
 
     def layout(self) -> Layout:
         """Applies the rule to the shardings that its operands carry."""
-        splits = merge(self, {name: _declared_spec(x) for name, (x, _) in self.inputs.items()})
+        splits = merge(self, _declared_specs({name: x for name, (x, _) in self.inputs.items()}))
         return Layout(
             inputs=tuple(to_spec(dims, splits) for _, dims in self.inputs.values()),
             outputs=tuple(to_spec(dims, splits) for dims in self.outputs),
@@ -61,14 +66,16 @@ def merge(rule: Rule, specs: Mapping[str, PartitionSpec]) -> dict[str, Axes]:
     """Settles the mesh axes of each dimension, given a spec for each of the rule's operands."""
     claims: dict[str, tuple[Axes, str]] = {}
     for name, (operand, dims) in rule.inputs.items():
+        taken = {axis for dim in rule.exclusive if dim in claims for axis in claims[dim][0]}
         for size, dim, entry in zip(operand.shape, dims, specs[name], strict=False):
-            if dim is None or entry is None or size == 1:
+            wanted = tuple(axis for axis in as_axes(entry) if axis not in taken)
+            if dim is None or not wanted or size == 1:
                 continue
-            axes, owner = claims.setdefault(dim, (as_axes(entry), name))
-            if axes != as_axes(entry):
+            axes, owner = claims.setdefault(dim, (wanted, name))
+            if axes != wanted:
                 raise ValueError(
                     f"{owner} is split over mesh axis {describe(axes)} and {name} over "
-                    f"{describe(as_axes(entry))} along the same dimension ({dim}). "
+                    f"{describe(wanted)} along the same dimension ({dim}). "
                     "Split both alike, with jax.sharding.reshard or jax.device_put."
                 )
     order = sorted(claims, key=lambda dim: dim not in rule.first)
@@ -101,7 +108,21 @@ def describe(axes: Axes) -> str:
     return repr(axes[0] if len(axes) == 1 else axes)
 
 
-def _declared_spec(operand: Any) -> PartitionSpec:
-    holder = jax.typeof(operand) if isinstance(operand, jax.core.Tracer) else operand
-    sharding = getattr(holder, "sharding", None)
-    return sharding.spec if isinstance(sharding, NamedSharding) else PartitionSpec()
+def as_operand(name: str, value: Any) -> Any:
+    """Checks an argument of a public rule: a `ShapeDtypeStruct`, or whatever makes an array."""
+    return value if isinstance(value, jax.ShapeDtypeStruct) else as_array(name, value)
+
+
+def _declared_specs(operands: Mapping[str, Any]) -> dict[str, PartitionSpec]:
+    """The spec that each operand carries. Axis names mean nothing across different meshes."""
+    specs = dict.fromkeys(operands, PartitionSpec())
+    meshes = {}
+    for name, operand in operands.items():
+        holder = jax.typeof(operand) if isinstance(operand, jax.core.Tracer) else operand
+        sharding = getattr(holder, "sharding", None)
+        if isinstance(sharding, NamedSharding) and not sharding.mesh.empty:
+            specs[name], meshes[name] = sharding.spec, sharding.mesh.shape_tuple
+    if len(set(meshes.values())) > 1:
+        found = ", ".join(f"{name} on {dict(axes)}" for name, axes in meshes.items())
+        raise ValueError(f"The operands must share one mesh, got {found}. Move them to one.")
+    return specs
