@@ -1,0 +1,160 @@
+"""Message passing, value and gradients, against the one-line `jax.ops` version and PyTorch."""
+
+import dataclasses
+import functools
+import importlib.util
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bench.harness import Case, Contender, from_torch, jitted, on_accelerator
+from jaxce import graph
+
+NODES, EDGES, FEATURES = 100_000, 2_000_000, 64
+CORA_NODES, CORA_EDGES = 2_708, 10_556
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A graph with a weight on each edge, and a cotangent for the result."""
+
+    x: np.ndarray
+    y: np.ndarray
+    senders: np.ndarray
+    receivers: np.ndarray
+    cotangent: np.ndarray
+
+    @functools.cached_property
+    def arrays(self) -> list[jax.Array]:
+        return [jnp.asarray(getattr(self, field.name)) for field in dataclasses.fields(self)]
+
+
+def cases() -> dict[str, Callable[[], Case]]:
+    path = os.environ.get("JAXCE_CORA")
+    small = "sum on Cora" if path else "sum on a random graph of Cora's size"
+    builders: dict[str, Callable[[str], Case]] = {
+        "sum": lambda name: _compare(name, _problem(_uniform(EDGES)), "sum"),
+        "mean": lambda name: _compare(name, _problem(_uniform(EDGES)), "mean"),
+        "max": lambda name: _compare(name, _problem(_uniform(EDGES)), "max"),
+        "sum on a power-law graph": lambda name: _compare(name, _problem(_power_law()), "sum"),
+        small: lambda name: _compare(name, _cora(path), "sum"),
+        "sum, 10 times the edges": _scaling,
+        "sum, gradient of a gradient": _second_order,
+    }
+    return {name: functools.partial(build, name) for name, build in builders.items()}
+
+
+def _uniform(edges: int, nodes: int = NODES) -> np.ndarray:
+    return np.random.default_rng(0).integers(nodes, size=(2, edges))
+
+
+def _power_law() -> np.ndarray:
+    """Both ends fall on the k-th busiest node with weight k ** -0.8: degree exponent 2.25."""
+    rng = np.random.default_rng(0)
+    weights = rng.permutation(np.arange(1, NODES + 1) ** -0.8)
+    return rng.choice(NODES, size=(2, EDGES), p=weights / weights.sum())
+
+
+def _cora(path: str | None) -> Problem:
+    if not path:
+        return _problem(_uniform(CORA_EDGES, CORA_NODES), CORA_NODES, 16)
+    with np.load(path) as cora:
+        return _problem(np.stack([cora["senders"], cora["receivers"]]), CORA_NODES, 16)
+
+
+def _problem(ends: np.ndarray, nodes: int = NODES, features: int = FEATURES) -> Problem:
+    normal = functools.partial(np.random.default_rng(1).standard_normal, dtype=np.float32)
+    senders, receivers = ends.astype(np.int32)
+    x, cotangent = normal((2, nodes, features))
+    return Problem(x, normal((len(senders), 1)), senders, receivers, cotangent)
+
+
+def _baseline(x: Any, y: Any, senders: Any, receivers: Any, reduce_op: str) -> jax.Array:
+    if reduce_op == "max":
+        peak = jax.ops.segment_max(x[senders] * y, receivers, len(x))
+        return jnp.where(jnp.isneginf(peak), 0, peak)
+    total = jax.ops.segment_sum(x[senders] * y, receivers, len(x))
+    if reduce_op == "sum":
+        return total
+    return total / jnp.maximum(jax.ops.segment_sum(jnp.ones_like(y), receivers, len(x)), 1)
+
+
+def _ours(x: Any, y: Any, senders: Any, receivers: Any, reduce_op: str) -> jax.Array:
+    return graph.send_ue_recv(x, y, senders, receivers, message_op="mul", reduce_op=reduce_op)
+
+
+def _with_gradients(op: Callable[..., jax.Array], reduce_op: str) -> Callable[..., Any]:
+    def run(x: Any, y: Any, senders: Any, receivers: Any, cotangent: Any) -> Any:
+        result, transpose = jax.vjp(lambda x, y: op(x, y, senders, receivers, reduce_op), x, y)
+        return result, *transpose(cotangent)
+
+    return run
+
+
+def _compare(name: str, problem: Problem, reduce_op: str) -> Case:
+    contenders = [
+        jitted("jax.ops", _with_gradients(_baseline, reduce_op), *problem.arrays),
+        jitted("jaxce", _with_gradients(_ours, reduce_op), *problem.arrays),
+    ]
+    if reduce_op == "sum" and importlib.util.find_spec("torch"):
+        contenders.append(_torch_csr(problem))
+    return Case(name, contenders)
+
+
+def _scaling(name: str) -> Case:
+    """Against ourselves on the smaller graph: `jax.ops` would need 24 GiB."""
+    run = _with_gradients(_ours, "sum")
+    small = jitted("jaxce, 2M edges", run, *_problem(_uniform(EDGES)).arrays)
+    large = jitted("jaxce, 20M edges", run, *_problem(_uniform(10 * EDGES)).arrays, compared=False)
+    return Case(name, [small, large])
+
+
+def _second_order(name: str) -> Case:
+    """A loss on forces, which are the gradient of an energy, at half the edges to fit memory."""
+
+    def training(op: Callable[..., jax.Array]) -> Callable[..., Any]:
+        def loss(x: Any, y: Any, senders: Any, receivers: Any) -> jax.Array:
+            forces = jax.grad(lambda y: jnp.sum(op(x, y, senders, receivers, "sum") ** 2))(y)
+            return jnp.mean(forces**2)
+
+        return jax.grad(loss, (0, 1))
+
+    arrays = _problem(_uniform(EDGES // 2)).arrays[:4]
+    ops = {"jax.ops": _baseline, "jaxce": _ours}
+    return Case(name, [jitted(label, training(op), *arrays) for label, op in ops.items()])
+
+
+def _torch_csr(problem: Problem) -> Contender:
+    """Three sparse products. Sorting the edges, both ways, is left out of the time."""
+    import torch
+
+    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+    device = "cuda" if on_accelerator() and torch.cuda.is_available() else "cpu"
+    tensor = functools.partial(torch.as_tensor, device=device)
+    nodes = len(problem.x)
+
+    def matrix(rows: np.ndarray, columns: np.ndarray) -> tuple[Any, np.ndarray]:
+        order = np.lexsort((columns, rows))
+        starts = np.searchsorted(rows[order], np.arange(nodes + 1)).astype(np.int32)
+        parts = map(tensor, (starts, columns[order], problem.y[order, 0]))
+        return torch.sparse_csr_tensor(*parts, size=(nodes, nodes)), order
+
+    forward, order = matrix(problem.receivers, problem.senders)
+    backward, _ = matrix(problem.senders, problem.receivers)
+    x, cotangent = tensor(problem.x), tensor(problem.cotangent)
+
+    def run() -> Any:
+        to_weights = torch.sparse.sampled_addmm(forward, cotangent, x.T, beta=0).values()
+        return forward @ x, backward @ cotangent, to_weights
+
+    def to_numpy(result: Any) -> np.ndarray:
+        array = result.cpu().numpy()
+        return array[np.argsort(order), None] if array.ndim == 1 else array
+
+    contender = from_torch(f"PyTorch CSR, presorted ({device})", run)
+    return dataclasses.replace(contender, to_numpy=to_numpy)

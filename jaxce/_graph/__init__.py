@@ -1,0 +1,1 @@
+"""The graph ops: tables of messages and reducers over one chunked sweep."""

@@ -1,0 +1,93 @@
+"""Per-shard code of the ops with a result for each edge."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxce._graph.messages import Features, Gradients, Message, pull_back
+from jaxce._graph.sweep import At, Edges, Input, Output, sum_at_receivers, sweep
+from jaxce._sharding.merge import Axes
+from jaxce._sharding.varying import pmax, psum
+
+
+@dataclasses.dataclass(frozen=True)
+class Messages:
+    """Each edge's message.
+
+    Attributes:
+      message: What an edge sends.
+      contracted: The mesh axes that split a feature axis which the message sums over.
+    """
+
+    message: Message
+    contracted: Axes
+
+    def forward(self, edges: Edges, features: Features) -> tuple[jax.Array, Any]:
+        message = self.message
+        dtype = message.wide if self.contracted else message.dtype
+        (local,) = sweep(
+            edges,
+            lambda *rows: [message(*rows).astype(dtype)],
+            message.inputs(features),
+            [Output(At.EDGE)],
+        )
+        return psum(local, self.contracted).astype(message.dtype), (None, None)
+
+    def backward(
+        self, edges: Edges, features: Features, wanted: Sequence[bool], saved: Any, g: jax.Array
+    ) -> Gradients:
+        return pull_back(edges, self.message, features, wanted, [(At.EDGE, g)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Softmax:
+    """The softmax of the scores of each node's incoming edges."""
+
+    message: Message
+
+    def forward(self, edges: Edges, features: Features) -> tuple[jax.Array, Any]:
+        (scores,) = features
+        # The shift cancels in the result, and pmax has no derivative.
+        fixed = [(At.EDGE, lax.stop_gradient(scores))]
+        (peak,) = sweep(edges, lambda s: [self.message(s)], fixed, [Output(At.RECEIVER, "max")])
+        peak = pmax(peak, edges.axes)
+        peak = jnp.where(jnp.isneginf(peak), 0, peak)
+        total = sum_at_receivers(edges, self._exp, [(At.EDGE, scores), (At.RECEIVER, peak)])
+        statistics = (peak, jnp.where(total == 0, 1, total))
+        (result,) = sweep(
+            edges,
+            lambda *rows: [self._weigh(1, *rows).astype(self.message.dtype)],
+            self._inputs(scores, statistics),
+            [Output(At.EDGE)],
+        )
+        return result, (None, statistics)
+
+    def backward(
+        self, edges: Edges, features: Features, wanted: Sequence[bool], saved: Any, g: jax.Array
+    ) -> Gradients:
+        (scores,) = features
+        inputs = [(At.EDGE, g), *self._inputs(scores, saved[1])]
+        mean = sum_at_receivers(edges, self._weigh, inputs)
+
+        def gradient(mean: jax.Array, g: jax.Array, *rows: jax.Array) -> list[jax.Array]:
+            return [self._weigh(g.astype(mean.dtype) - mean, *rows).astype(scores.dtype)]
+
+        return tuple(sweep(edges, gradient, [(At.RECEIVER, mean), *inputs], [Output(At.EDGE)]))
+
+    def _inputs(self, scores: jax.Array, statistics: Sequence[jax.Array]) -> list[Input]:
+        return [(At.EDGE, scores), *((At.RECEIVER, array) for array in statistics)]
+
+    def _exp(self, scores: jax.Array, peak: jax.Array) -> jax.Array:
+        return jnp.exp(self.message(scores) - peak)
+
+    def _weigh(
+        self, values: jax.Array | int, scores: jax.Array, peak: jax.Array, total: jax.Array
+    ) -> jax.Array:
+        """`values` times the softmax. A masked edge gives 0 even for a value of inf."""
+        masked = jnp.isneginf(scores)
+        values = jnp.where(masked, 0, jnp.asarray(values, total.dtype))
+        return jnp.where(masked, 0, values * self._exp(scores, peak) / total)

@@ -1,0 +1,88 @@
+"""The graph ops in plain `jax.numpy` on whole arrays, with an array of all the messages."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxce._arguments import is_floating
+from jaxce._graph.messages import Message
+from jaxce._graph.sweep import At, Edges, in_range
+
+_OPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+
+
+def messages(message: Message, edges: Edges, features: Sequence[jax.Array]) -> jax.Array:
+    """Every edge's message in the wide dtype, and 0 on padding."""
+    real = in_range(edges.receivers, edges.num_receivers)
+    rank = max(array.ndim for array in features)
+    operands = []
+    for at, array in zip(message.places, features, strict=True):
+        rows = array.astype(message.wide)
+        if at is not At.EDGE:
+            rows = _take(rows, edges.receivers if at is At.RECEIVER else edges.senders)
+        rows = jnp.expand_dims(rows, range(1, 1 + rank - rows.ndim))
+        operands.append(jnp.where(_column(real, rank), rows, 1))
+    if message.op == "dot":
+        result = (operands[0] * operands[1]).sum(-1, keepdims=True, dtype=message.wide)
+    else:
+        result = operands[0] if message.op == "copy" else _OPS[message.op](*operands)
+    return jnp.where(_column(real, rank), result, 0)
+
+
+def reduce(reduce_op: str, ties: str, edges: Edges, values: jax.Array) -> jax.Array:
+    """Reduces per-edge `values` at their receivers."""
+    size, segments = edges.num_receivers, _segments(edges.receivers, edges.num_receivers)
+    count = jax.ops.segment_sum(jnp.ones_like(segments), segments, size + 1)
+    count = _column(count, values.ndim)
+    if reduce_op in ("min", "max"):
+        return jnp.where(count > 0, _extreme(reduce_op, ties, size + 1, values, segments), 0)[:-1]
+    total = jax.ops.segment_sum(values, segments, size + 1)
+    if reduce_op == "mean":
+        total /= jnp.maximum(count, 1).astype(total.dtype)
+    return total[:-1]
+
+
+def softmax(edges: Edges, scores: jax.Array) -> jax.Array:
+    """The softmax of per-edge `scores` at their receivers."""
+    size, segments = edges.num_receivers, _segments(edges.receivers, edges.num_receivers)
+    kept = _column(segments < size, scores.ndim) & (scores != -jnp.inf)
+    peak = jax.ops.segment_max(jax.lax.stop_gradient(scores), segments, size + 1)
+    weights = jnp.where(kept, jnp.exp(jnp.where(kept, scores - peak[segments], 0)), 0)
+    total = jax.ops.segment_sum(weights, segments, size + 1)
+    return weights / jnp.where(kept, total[segments], 1)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _extreme(op: str, ties: str, size: int, values: jax.Array, segments: jax.Array) -> jax.Array:
+    return (jax.ops.segment_max if op == "max" else jax.ops.segment_min)(values, segments, size)
+
+
+@_extreme.defjvp
+def _extreme_jvp(op: str, ties: str, size: int, primals: tuple, tangents: tuple) -> tuple:
+    # JAX's own rule knows only one way to treat ties, and counts its initial infinity as one.
+    values, segments = primals
+    result = _extreme(op, ties, size, values, segments)
+    tied = (values == result[segments]) | jnp.isnan(values)
+    tangent = jax.ops.segment_sum(jnp.where(tied, tangents[0], 0), segments, size)
+    if ties == "split":
+        count = jax.ops.segment_sum(tied.astype(jnp.int32), segments, size)
+        tangent /= jnp.maximum(count, 1).astype(tangent.dtype)
+    return result, tangent
+
+
+def _segments(index: jax.Array, size: int) -> jax.Array:
+    """`index`, with whatever is out of range sent to a spare row at the end."""
+    return jnp.where(in_range(index, size), index.astype(jnp.int32), size)
+
+
+def _take(array: jax.Array, index: jax.Array | None) -> jax.Array:
+    assert index is not None
+    spare = jnp.full((1, *array.shape[1:]), jnp.nan if is_floating(array) else 0, array.dtype)
+    return jnp.concatenate([array, spare])[_segments(index, len(array))]
+
+
+def _column(vector: jax.typing.ArrayLike, rank: int) -> jax.Array:
+    return jnp.expand_dims(vector, range(1, rank))
