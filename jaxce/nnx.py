@@ -1,0 +1,114 @@
+"""An output head for Flax NNX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxce import _head
+from jaxce._arguments import ArrayLike, as_int
+from jaxce._sharding.placement import AxisName, BatchAxisName
+
+__all__ = ["SoftmaxHead"]
+
+
+class SoftmaxHead(nnx.Module):
+    """A linear layer and its softmax cross-entropy, which never holds the logits.
+
+    It owns `kernel` of shape `[D, V]` and perhaps `bias` of shape `[V]`, as `nnx.Linear` does.
+    `V` is `num_classes`, padded with zeros. Under `jax.set_mesh` they are created already split;
+    their shapes and values do not depend on the mesh. Without a mesh the axis names are unused.
+
+    Args:
+      in_features: The hidden size, `D`.
+      num_classes: The number of real classes.
+      rngs: The source of the `params` keys.
+      use_bias: Whether to add a bias to the logits.
+      pad_to_multiple_of: `V` is the next multiple of this, which `class_axis_name` must divide.
+      class_axis_name: The mesh axis, or tuple of them, that splits `V`.
+      batch_axis_name: The mesh axis that splits the tokens, as in `linear_cross_entropy`.
+      hidden_axis_name: The mesh axis that splits the kernel's `D` (FSDP).
+      dtype: The dtype of the product's operands. By default, their promoted type.
+      param_dtype: The dtype of the parameters.
+      precision: The precision of the products.
+      kernel_init: The initializer of the kernel's real columns.
+      bias_init: The initializer of the bias's real entries.
+
+    Example:
+      >>> from flax import nnx
+      >>> with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"))):
+      ...     head = jaxce.nnx.SoftmaxHead(
+      ...         16, 10, pad_to_multiple_of=4, class_axis_name="model", rngs=nnx.Rngs(0)
+      ...     )
+      ...     loss = head(jnp.zeros((8, 16)), jnp.arange(8), reduction="mean")
+      >>> print(jax.typeof(head.kernel[...]), f"{loss:.4f}")
+      float32[16,12@model] 2.3026
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        rngs: nnx.Rngs,
+        use_bias: bool = False,
+        pad_to_multiple_of: int = 1,
+        class_axis_name: AxisName = None,
+        batch_axis_name: BatchAxisName = None,
+        hidden_axis_name: AxisName = None,
+        dtype: jax.typing.DTypeLike | None = None,
+        param_dtype: jax.typing.DTypeLike = jnp.float32,
+        precision: jax.lax.PrecisionLike = None,
+        kernel_init: _head.Initializer = _head.KERNEL_INIT,
+        bias_init: _head.Initializer = _head.BIAS_INIT,
+    ) -> None:
+        self.in_features = as_int("in_features", in_features, minimum=1)
+        self.num_classes = as_int("num_classes", num_classes, minimum=1)
+        self.use_bias = use_bias
+        self.pad_to_multiple_of = as_int("pad_to_multiple_of", pad_to_multiple_of, minimum=1)
+        self.class_axis_name = class_axis_name
+        self.batch_axis_name = batch_axis_name
+        self.hidden_axis_name = hidden_axis_name
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.precision = precision
+        self.kernel = self._param(kernel_init, rngs.params(), self.in_features)
+        self.bias = self._param(bias_init, rngs.params()) if use_bias else nnx.data(None)
+
+    def __call__(self, hidden: ArrayLike, labels: ArrayLike, **options: Any) -> Any:
+        """Returns `linear_cross_entropy` of `hidden` `[..., D]` and integer `labels` `[...]`.
+
+        `options` are that function's, but for `bias` and `num_classes`, which are the head's.
+        """
+        return _head.loss(self, *self._arrays(), hidden, labels, options)
+
+    def logits(
+        self,
+        hidden: ArrayLike,
+        *,
+        soft_cap: jax.typing.ArrayLike | None = None,
+        temperature: jax.typing.ArrayLike = 1.0,
+    ) -> jax.Array:
+        """Returns logits `[..., V]` for decoding, in at least float32, with padding at `-inf`."""
+        return _head.logits(self, *self._arrays(), hidden, soft_cap, temperature)
+
+    def _arrays(self) -> tuple[jax.Array, jax.Array | None]:
+        return self.kernel[...], None if self.bias is None else self.bias[...]
+
+    def _param(self, init: _head.Initializer, key: jax.Array, *features: int) -> nnx.Param:
+        own_metadata: dict[str, Any] = {}
+
+        def bare_init(*args: Any) -> Any:
+            value = init(*args)
+            if not isinstance(value, nnx.VariableMetadata):
+                return value
+            own_metadata.update(value.metadata)  # From nnx.with_partitioning.
+            return value.raw_value
+
+        value = _head.create(self, bare_init, key, *features)
+        param = nnx.Param(value, **own_metadata)
+        if "out_sharding" not in own_metadata and (names := _head.axis_names(self, value.ndim)):
+            # Not given to the constructor, which refuses no mesh, and one of mixed axis types.
+            param.set_metadata(out_sharding=names)
+        return param
