@@ -1,3 +1,35 @@
 """Sharded cross-entropy losses and graph message passing for JAX."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from jaxce import graph, spmd
+from jaxce._losses.linear import linear_cross_entropy
+from jaxce._losses.probability import probability_cross_entropy
+from jaxce._losses.results import Extras
+from jaxce._losses.smoothing import label_smooth
+from jaxce._losses.softmax import softmax_cross_entropy
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "Extras",
+    "graph",
+    "label_smooth",
+    "linear_cross_entropy",
+    "probability_cross_entropy",
+    "softmax_cross_entropy",
+    "spmd",
+]
+
+if TYPE_CHECKING:
+    from jaxce import linen as linen
+    from jaxce import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Imports the Flax modules on first use, since Flax is slow to import."""
+        if name in ("linen", "nnx"):
+            return importlib.import_module(f"jaxce.{name}")
+        raise AttributeError(f"module 'jaxce' has no attribute {name!r}")

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxce._sharding.merge import Splits, to_spec
 from jaxce._sharding.placement import Placement
-from jaxce._sharding.varying import sum_to
+from jaxce._sharding.varying import sum_to, vary, varying
 
 DEVICES = "devices"
 """A dimension with one entry for each shard, to carry partial sums between launches."""
@@ -52,6 +53,7 @@ def launch_with_vjp(
     out_dims: Any,
     saved_dims: Any,
     cast: Callable[[Any], Any] = lambda operands: operands,
+    reread: Callable[[Any], Any] = lambda operands: operands,
 ) -> Any:
     """Launches `forward`, with a `custom_vjp` around it that launches `backward`.
 
@@ -69,29 +71,33 @@ def launch_with_vjp(
       out_dims: The dimensions of the results.
       saved_dims: The dimensions of what `forward` saves.
       cast: Changes dtypes before the operands move. Gradients keep the original dtypes.
+      reread: Puts None for the operands that `backward` does not read, so that they are not saved.
     """
     leaves, structure = jax.tree.flatten(operands)
     types = [jax.typeof(leaf) for leaf in leaves]
     leaf_dims = jax.tree.leaves(jax.tree.broadcast(in_dims, operands))
+    splits = _shard_splits(placement)
+    leaf_axes = [
+        varying(leaf).union(*(splits.get(dim, ()) for dim in dims))
+        for leaf, dims in zip(leaves, leaf_dims, strict=True)
+    ]
 
     def run_forward(leaves: list[jax.Array], flags: tuple[bool, ...]) -> tuple[Any, Any]:
         placed = distribute(placement, cast(jax.tree.unflatten(structure, leaves)), in_dims)
         wanted = jax.tree.unflatten(structure, flags)
         run = launch(placement, lambda x: forward(x, wanted), (in_dims,), (out_dims, saved_dims))
         results, saved = run(placed)
-        return results, (placed, saved, _Wanted(flags))
+        return results, (reread(placed), saved, _Wanted(flags))
 
     def run_backward(residuals: Any, cotangents: Any) -> tuple[list[jax.Array | None]]:
         placed, saved, wanted = residuals
 
-        def shares(operands: Any, saved: Any, cotangents: Any) -> list[jax.Array | None]:
-            gradients = backward(
-                operands, jax.tree.unflatten(structure, wanted.flags), saved, cotangents
-            )
-            pairs = zip(_aligned(gradients, operands), jax.tree.leaves(operands), strict=True)
+        def shares(placed: Any, saved: Any, cotangents: Any) -> list[jax.Array | None]:
+            flags = jax.tree.unflatten(structure, wanted.flags)
+            gradients = _aligned(backward(placed, flags, saved, cotangents), flags)
             return [
-                sum_to(gradient, operand, t.dtype) if flag and gradient is not None else None
-                for (gradient, operand), t, flag in zip(pairs, types, wanted.flags, strict=True)
+                sum_to(g, vary(jnp.zeros(()), axes), t.dtype) if flag and g is not None else None
+                for g, axes, t, flag in zip(gradients, leaf_axes, types, wanted.flags, strict=True)
             ]
 
         cotangents = jax.tree.map(lambda c: None if _is_zero(c) else c, cotangents)

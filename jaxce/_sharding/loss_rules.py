@@ -5,7 +5,7 @@ from typing import Any
 from jax.sharding import PartitionSpec as P
 
 from jaxce._arguments import as_int, is_floating
-from jaxce._sharding.merge import Layout, Rule
+from jaxce._sharding.merge import Layout, Rule, as_operand
 
 CLASSES = "classes"
 
@@ -87,7 +87,7 @@ def cross_entropy_rule(logits: Any, labels: Any, *, axis: int = -1) -> Layout:
       >>> jaxce.spmd.cross_entropy_rule(logits, jax.ShapeDtypeStruct((8,), "int32")).outputs
       (P('data',), P('data', 'model'))
     """
-    return cross_entropy(logits, labels, axis).layout()
+    return cross_entropy(as_operand("logits", logits), as_operand("labels", labels), axis).layout()
 
 
 def linear_cross_entropy_rule(hidden: Any, kernel: Any, labels: Any) -> Layout:
@@ -114,7 +114,8 @@ def linear_cross_entropy_rule(hidden: Any, kernel: Any, labels: Any) -> Layout:
       ... ).inputs[1]
       P(None, 'model')
     """
-    return linear_cross_entropy(hidden, kernel, labels).layout()
+    operands = map(as_operand, ("hidden", "kernel", "labels"), (hidden, kernel, labels))
+    return linear_cross_entropy(*operands).layout()
 
 
 def _hard_label_dims(name: str, shape: tuple[int, ...], labels: Any, axis: int) -> P:

@@ -108,6 +108,15 @@ class Placement:
                     "in_specs, or use lax.psum or lax.all_gather(..., to='invarying')."
                 )
 
+    def check_sharded(self, dim: str, name: str, operand: Any) -> None:
+        """Raises if an operand is the same on devices that should hold different shards of `dim`."""
+        typed = varying(lax.axis_index(self.manual_axes(dim))) if self.manual_axes(dim) else ()
+        if axes := tuple(a for a in sorted(typed) if a not in varying(operand)):
+            raise ValueError(
+                f"{name} does not vary over mesh axis {describe(axes)}, which splits the {dim}, so "
+                "it is no shard of them. Split it over that axis in in_specs."
+            )
+
     def check_whole(self, dim: str) -> None:
         """Raises if the caller holds only a shard of `dim`, which a reference cannot work on."""
         if axes := self.manual_axes(dim):

@@ -1,0 +1,174 @@
+"""Value and gradient of the fused head, beside optax on `hidden @ kernel` and other fused losses."""
+
+import functools
+import importlib.util
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+import jaxce
+from bench.harness import Case, Contender, from_torch, jitted, on_accelerator
+
+
+class Shape(NamedTuple):
+    tokens: int
+    features: int
+    classes: int
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"head {self.tokens} x {self.features} x {self.classes}, {self.dtype}"
+
+    @property
+    def tolerance(self) -> float:
+        """bfloat16 keeps 8 bits, and an accelerator's default float32 product about 11."""
+        return 2e-2 if self.dtype == "bfloat16" else 2e-3 if on_accelerator() else 1e-4
+
+
+def cases() -> dict[str, Callable[[], Case]]:
+    if on_accelerator():
+        main, gpt2 = (
+            Shape(16_384, 4096, 128_256, "bfloat16"),
+            Shape(16_384, 768, 50_257, "bfloat16"),
+        )
+        other = gpt2._replace(dtype="float32")
+    else:
+        main, gpt2 = Shape(4096, 256, 32_768, "float32"), Shape(1024, 768, 50_257, "float32")
+        other = main._replace(dtype="bfloat16")
+    return {
+        "mean": functools.partial(_mean, main),
+        "unreduced": functools.partial(_unreduced, main),
+        "scaling": functools.partial(_scaling, main),
+        "GPT-2": functools.partial(_mean, gpt2),
+        other.dtype: functools.partial(_mean, other),
+    }
+
+
+def operands(shape: Shape) -> tuple[jax.Array, jax.Array, jax.Array]:
+    keys = jax.random.split(jax.random.key(0), 3)
+    hidden = jax.random.normal(keys[0], (shape.tokens, shape.features), shape.dtype)
+    kernel = jax.random.normal(keys[1], (shape.features, shape.classes), shape.dtype)
+    labels = jax.random.randint(keys[2], (shape.tokens,), 0, shape.classes)
+    return hidden, kernel * shape.features**-0.5, labels
+
+
+def _step(
+    name: str, loss: Callable[..., jax.Array], *args: Any, compared: bool = True
+) -> Contender:
+    return jitted(name, jax.value_and_grad(loss, (0, 1)), *args, compared=compared)
+
+
+def _unfused(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
+    logits = jnp.dot(hidden, kernel, preferred_element_type=jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
+_fused_mean = functools.partial(jaxce.linear_cross_entropy, reduction="mean")
+
+
+def _mean(shape: Shape) -> Case:
+    args = operands(shape)
+    contenders = [
+        _step("optax", lambda *args: _unfused(*args).mean(), *args),
+        _step("jaxce", _fused_mean, *args),
+        *_tokamax(*args),
+        *_torch(*args),
+        _limit(shape),
+    ]
+    return Case(f"{shape}, mean", contenders, shape.tolerance)
+
+
+def _unreduced(shape: Shape) -> Case:
+    weights = jax.random.uniform(jax.random.key(1), (shape.tokens,))
+    args = operands(shape)
+    contenders = [
+        _step(name, lambda *args, loss=loss: loss(*args) @ weights, *args)
+        for name, loss in (("optax", _unfused), ("jaxce", jaxce.linear_cross_entropy))
+    ]
+    return Case(f"{shape}, unreduced, then a weighted sum", contenders, shape.tolerance)
+
+
+def _scaling(shape: Shape) -> Case:
+    hidden, kernel, labels = operands(shape)
+    sparse = jnp.where(jax.random.uniform(jax.random.key(1), labels.shape) < 0.75, -100, labels)
+    longer = operands(shape._replace(tokens=10 * shape.tokens))
+    contenders = [
+        _step("jaxce", _fused_mean, hidden, kernel, labels),
+        _step("75% ignored", _fused_mean, hidden, kernel, sparse, compared=False),
+        _step("10 times the tokens", _fused_mean, *longer, compared=False),
+    ]
+    return Case(f"{shape}, mean, against itself", contenders)
+
+
+def _limit(shape: Shape) -> Contender:
+    """The three products' FLOPs, as square products of the size that is fastest here."""
+    flops = 6 * shape.tokens * shape.features * shape.classes
+
+    def squares(side: int, flops: float) -> Contender:
+        # An orthogonal matrix keeps a chain of products away from overflow and from zeros.
+        matrix = jax.random.orthogonal(jax.random.key(2), side).astype(shape.dtype)
+        count = max(1, round(flops / (2 * side**3)))
+        return jitted(
+            f"limit: products of side {side}",
+            lambda m: lax.fori_loop(0, count, lambda _, x: x @ m, m),
+            matrix,
+            compared=False,
+        )
+
+    def seconds_per_flop(side: int) -> float:
+        count = max(1, round(flops / 16 / (2 * side**3)))
+        trial, times = squares(side, count * 2 * side**3), []
+        for _ in range(3):
+            start = time.perf_counter()
+            trial.run()
+            times.append(time.perf_counter() - start)
+        return min(times) / (count * side**3)
+
+    sides = (2048, 4096) if on_accelerator() else (256, 512, 1024)
+    return squares(min(sides, key=seconds_per_flop), flops)
+
+
+def _tokamax(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> list[Contender]:
+    if importlib.util.find_spec("tokamax") is None:
+        return []
+    import tokamax
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()  # Or tokamax parses our command line.
+
+    def loss(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
+        return tokamax.linear_softmax_cross_entropy_loss(
+            hidden, labels, kernel, reduction="mean", implementation="chunked_xla"
+        )
+
+    return [_step("tokamax", loss, hidden, kernel, labels)]
+
+
+def _torch(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> list[Contender]:
+    if importlib.util.find_spec("torch") is None:
+        return []
+    import torch
+
+    device = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
+    if device is None or not hasattr(torch.nn.functional, "linear_cross_entropy"):
+        return []
+    dtype = getattr(torch, hidden.dtype.name)
+    x, weight = (
+        torch.tensor(np.asarray(a, np.float32, order="C")).to(device, dtype).requires_grad_()
+        for a in (hidden, kernel.T)
+    )
+    target = torch.tensor(np.asarray(labels, np.int64), device=device)
+
+    def step() -> Any:
+        options = torch.nn.LinearCrossEntropyOptions()  # Without options it is not fused.
+        loss = torch.nn.functional.linear_cross_entropy(x, weight, target, options=options)
+        d_hidden, d_weight = torch.autograd.grad(loss, (x, weight))
+        return loss, d_hidden, d_weight.T
+
+    return [from_torch("PyTorch", step)]

@@ -1,0 +1,79 @@
+"""How much of the logits exists at a time on each platform, and the loop over those pieces."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Tiling(NamedTuple):
+    """The fused loss holds the logits of `tokens` rows, and works on `classes` columns at a time."""
+
+    tokens: int
+    classes: int
+
+
+def default_tiling(platform: str, tokens: int, features: int, classes: int) -> Tiling:
+    """The fused loss's tiling for one device's share of the work, on "cpu", "gpu" or "tpu"."""
+    if platform == "cpu":
+        # A tile's logits and their gradient stay in the cache between products.
+        return Tiling(even_chunk(tokens, max(256, 2**23 // classes), 8), min(classes, 2048))
+    # Each chunk reads and writes the float32 kernel gradient, which 2,048 tokens' products hide.
+    return Tiling(even_chunk(tokens, max(2048, 2**28 // classes // 256 * 256), 256), classes)
+
+
+def even_chunk(tokens: int, limit: int, multiple: int = 1) -> int:
+    """The smallest aligned size that needs no more chunks than `limit` does."""
+    if tokens <= limit:
+        return tokens
+    chunks = -(-tokens // limit)
+    return min(limit, -(-tokens // (chunks * multiple)) * multiple)
+
+
+def sweep(
+    body: Callable[[Any, Any, int, Any], tuple[Any, Any]],
+    carry: Any,
+    length: int,
+    size: int,
+    inputs: tuple[Any, Any] = (None, None),
+) -> tuple[Any, tuple[Any, Any]]:
+    """Scans `body(carry, start, size, input)` over `length` in steps of `size`.
+
+    The last step, which may be shorter, runs outside the loop if it is or if it is the only one.
+    Inputs and outputs are pairs: those of the loop, stacked, and that of such a last step.
+    """
+    steps, rest = divmod(length, size) if size < length else (0, length)
+    stacked = last = None
+    if steps:
+        # Without the checkpoint, a second derivative would save every step's logits.
+        step = jax.checkpoint(lambda carry, x: body(carry, x[0], size, x[1]), prevent_cse=False)
+        starts = jnp.arange(steps, dtype=jnp.int32) * size
+        carry, stacked = lax.scan(step, carry, (starts, inputs[0]))
+    if rest:
+        carry, last = body(carry, steps * size, rest, inputs[1])
+    return carry, (stacked, last)
+
+
+def slicer(array: jax.Array, axis: int) -> Callable[[Any, int], jax.Array]:
+    """Returns `take(start, size)`, for a loop on CPU to slice `array` with.
+
+    XLA's CPU back end slices bfloat16 by converting the whole array to float32 first, on some
+    versions in every step. It slices the same bits as integers directly.
+    """
+    if array.dtype != jnp.bfloat16:
+        return lambda start, size: lax.dynamic_slice_in_dim(array, start, size, axis)
+    bits = lax.bitcast_convert_type(array, jnp.uint16)
+    return lambda start, size: _widen(
+        *(lax.dynamic_slice_in_dim(x, start, size, axis) for x in (bits, array))
+    )
+
+
+@jax.custom_jvp
+def _widen(bits: jax.Array, value: jax.Array) -> jax.Array:
+    """`value` as float32, computed from its `bits`."""
+    return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
+
+
+_widen.defjvps(None, lambda tangent, *_: tangent.astype(jnp.float32))
