@@ -1,0 +1,75 @@
+"""What the planner knows of a chip."""
+
+import dataclasses
+import math
+import numbers
+
+from jaxce._arguments import as_choice
+
+_HOP_SECONDS = 1e-6
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """One chip, and its links to the others in a slice or node.
+
+    Attributes:
+      flops: Peak FLOP/s of matrix products.
+      memory_bytes: Its memory, or the part of it that the head may use.
+      memory_bandwidth: Bytes/s to and from that memory.
+      link_bandwidth: Bytes/s of one link, in one direction.
+      ring: True for chips joined in rings, as TPUs are, and False for a switch, as in a GPU node.
+        It also decides whether the TPU's or the GPU's default chunk size is assumed.
+
+    Example:
+      >>> chip = jaxce.spmd.Hardware(
+      ...     flops=4e14, memory_bytes=8e9, memory_bandwidth=2e12, link_bandwidth=9e10
+      ... )
+      >>> jaxce.spmd.plan(tokens=4096, hidden=512, classes=32000, num_devices=4, hardware=chip
+      ... ).best.fits
+      True
+    """
+
+    flops: float
+    memory_bytes: float
+    memory_bandwidth: float
+    link_bandwidth: float
+    ring: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("flops", "memory_bytes", "memory_bandwidth", "link_bandwidth"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, numbers.Real):
+                raise TypeError(f"{name} must be a number, got {value!r}.")
+            if math.isnan(value) or value <= 0:
+                raise ValueError(f"{name} must be above 0, got {value}.")
+
+
+# From "How to Scale Your Model" (jax-ml/scaling-book). FLOP/s are those of bfloat16.
+CHIPS = {
+    name: Hardware(
+        flops=flops, memory_bytes=size, memory_bandwidth=rate, link_bandwidth=link, ring=ring
+    )
+    for name, flops, size, rate, link, ring in [
+        ("v4", 2.75e14, 32e9, 1.2e12, 4.5e10, True),
+        ("v5e", 1.97e14, 16e9, 8.1e11, 4.5e10, True),
+        ("v5p", 4.59e14, 96e9, 2.8e12, 9e10, True),
+        ("v6e", 9.2e14, 32e9, 1.6e12, 9e10, True),
+        ("a100", 3.12e14, 80e9, 2.0e12, 3e11, False),
+        ("h100", 9.9e14, 80e9, 3.35e12, 4.5e11, False),
+    ]
+}
+
+
+def as_hardware(value: str | Hardware) -> Hardware:
+    """Looks a chip's name up, in any letter case."""
+    if isinstance(value, Hardware):
+        return value
+    return CHIPS[as_choice("hardware", value.lower() if isinstance(value, str) else value, CHIPS)]
+
+
+def all_reduce_seconds(hardware: Hardware, size: int, devices: int) -> float:
+    """The time to sum `size` bytes over `devices`: a reduce-scatter, then an all-gather."""
+    if hardware.ring:
+        return 2 * max(devices / 2 * _HOP_SECONDS, size / (2 * hardware.link_bandwidth))
+    return 2 * size * (devices - 1) / (devices * hardware.link_bandwidth)

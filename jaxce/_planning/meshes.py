@@ -1,0 +1,23 @@
+"""Ways to lay devices out, and the meshes that run them."""
+
+import math
+
+import jax
+from jax.sharding import AxisType, Mesh
+
+
+def divisors(n: int) -> list[int]:
+    """The divisors of `n`, in rising order."""
+    low = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
+    return sorted({*low, *(n // d for d in low)})
+
+
+def explicit_mesh(shape: tuple[int, ...], names: tuple[str, ...]) -> Mesh:
+    """A mesh with Explicit axes on the first devices of the default back end."""
+    needed = math.prod(shape)
+    if needed > jax.device_count():
+        raise ValueError(
+            f"A mesh of shape {shape} needs {needed} devices, but JAX has {jax.device_count()}. "
+            f"To simulate them, set JAX_PLATFORMS=cpu and JAX_NUM_CPU_DEVICES={needed}."
+        )
+    return jax.make_mesh(shape, names, axis_types=(AxisType.Explicit,) * len(shape))

@@ -1,0 +1,204 @@
+"""Ranks the ways to split an output head over devices."""
+
+import dataclasses
+import html
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxce._arguments import as_choice, as_int
+from jaxce._losses.tiling import default_tiling
+from jaxce._planning import estimates
+from jaxce._planning.hardware import Hardware, as_hardware
+from jaxce._planning.meshes import divisors, explicit_mesh
+
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+BATCH_AXIS, CLASS_AXIS = "data", "model"
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """One way to run the head.
+
+    Attributes:
+      batch_shards: Into how many pieces the tokens are split.
+      class_shards: Into how many the classes are.
+      fused: True for `linear_cross_entropy`; False for `softmax_cross_entropy` on whole logits,
+        from a product that gives them in float32.
+      padded_classes: The kernel's columns: the classes, rounded up for `class_shards`.
+      chunk_size: The fused loss's default on this hardware, or None if not `fused`.
+      memory_bytes: The arguments, gradients and temporaries on each device.
+      collective_bytes: The results of all collectives on each device, over all loop trips.
+      estimated_seconds: The time of the forward and backward passes, by formula.
+      fits: Whether `memory_bytes` fits the chip.
+    """
+
+    batch_shards: int
+    class_shards: int
+    fused: bool
+    padded_classes: int
+    chunk_size: int | None
+    memory_bytes: int
+    collective_bytes: int
+    estimated_seconds: float
+    fits: bool
+
+    @property
+    def specs(self) -> tuple[PartitionSpec, PartitionSpec, PartitionSpec]:
+        """The specs on `mesh()` of hidden `[N, D]`, kernel `[D, V]` and labels `[N]`."""
+        return (
+            PartitionSpec(BATCH_AXIS, None),
+            PartitionSpec(None, CLASS_AXIS),
+            PartitionSpec(BATCH_AXIS),
+        )
+
+    def mesh(self) -> Mesh:
+        """A mesh with Explicit axes `"data"` and `"model"`.
+
+        Raises:
+          ValueError: If JAX has too few devices.
+        """
+        return explicit_mesh((self.batch_shards, self.class_shards), (BATCH_AXIS, CLASS_AXIS))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """The result of `plan`. It prints as a table.
+
+    Attributes:
+      candidates: Those that fit and then the others, each from the fastest to the slowest.
+      hardware: The chip that they were judged for.
+    """
+
+    candidates: tuple[Candidate, ...]
+    hardware: Hardware
+
+    @property
+    def best(self) -> Candidate | None:
+        """The fastest candidate that fits, or None if none does."""
+        return next((candidate for candidate in self.candidates if candidate.fits), None)
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        return "\n".join([*lines, "", *self._notes()])
+
+    def _repr_html_(self) -> str:
+        head, *body = self._rows()
+        rows = [_tags("th", head), *(_tags("td", row) for row in body)]
+        notes = _tags("p", [html.escape(note) for note in self._notes()])
+        return f"<table>{_tags('tr', rows)}</table>{notes}"
+
+    def _rows(self) -> list[list[str]]:
+        rows = [
+            {
+                "batch x class": f"{c.batch_shards} x {c.class_shards}",
+                "loss": "fused" if c.fused else "unfused",
+                "classes": str(c.padded_classes),
+                "chunk": str(c.chunk_size or "-"),
+                "memory": _size(c.memory_bytes),
+                "collectives": _size(c.collective_bytes),
+                "estimated ms": f"{c.estimated_seconds * 1e3:.3f}",
+                "fits": "yes" if c.fits else "no",
+            }
+            for c in self.candidates
+        ]
+        return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+    def _notes(self) -> list[str]:
+        notes = ["Bytes are per device, for the head alone. Times are estimates, not measurements."]
+        if self.best is None:
+            least = min(candidate.memory_bytes for candidate in self.candidates)
+            available = self.hardware.memory_bytes
+            notes.append(
+                f"Nothing fits: the smallest candidate needs {_size(least)}, which is "
+                f"{_size(least - available)} more than the chip's {_size(available)}."
+            )
+        return notes
+
+
+def plan(
+    *,
+    tokens: int,
+    hidden: int,
+    classes: int,
+    num_devices: int,
+    hardware: str | Hardware,
+    dtype: jax.typing.DTypeLike = "bfloat16",
+) -> Plan:
+    """Ranks the batch x class splits of an output head, fused and unfused. It needs no devices.
+
+    The work is the mean loss and its gradients to the hidden states and the kernel, on one TPU
+    slice or GPU node. Estimates may improve in any release.
+
+    Args:
+      tokens: The tokens in one step, on all devices together.
+      hidden: The hidden size `D`.
+      classes: The number of classes `V`.
+      num_devices: How many chips share the work.
+      hardware: `"v4"`, `"v5e"`, `"v5p"`, `"v6e"`, `"a100"`, `"h100"` or a `Hardware`.
+      dtype: The dtype of the hidden states and the kernel.
+
+    Example:
+      >>> best = jaxce.spmd.plan(
+      ...     tokens=131072, hidden=4096, classes=128256, num_devices=4, hardware="v5e"
+      ... ).best
+      >>> best.fused, best.batch_shards * best.class_shards
+      (True, 4)
+    """
+    tokens = as_int("tokens", tokens, minimum=1)
+    hidden = as_int("hidden", hidden, minimum=1)
+    classes = as_int("classes", classes, minimum=1)
+    num_devices = as_int("num_devices", num_devices, minimum=1)
+    chip, itemsize = as_hardware(hardware), _itemsize(dtype)
+
+    def candidate(batch_shards: int, fused: bool) -> Candidate:
+        class_shards = num_devices // batch_shards
+        rows, columns = tokens // batch_shards, -(-classes // class_shards)
+        platform = "tpu" if chip.ring else "gpu"
+        chunk_size = default_tiling(platform, rows, hidden, columns).tokens if fused else None
+        chunk = min(chunk_size or rows, rows)
+        share = estimates.Share(rows, hidden, columns, itemsize, batch_shards, class_shards, chunk)
+        memory = estimates.memory_bytes(share)
+        return Candidate(
+            batch_shards=batch_shards,
+            class_shards=class_shards,
+            fused=fused,
+            padded_classes=columns * class_shards,
+            chunk_size=chunk_size,
+            memory_bytes=memory,
+            collective_bytes=sum(e.bytes * e.trips for e in estimates.all_reduces(share)),
+            estimated_seconds=estimates.seconds(share, chip),
+            fits=bool(memory <= chip.memory_bytes),
+        )
+
+    candidates = [
+        candidate(batch_shards, fused)
+        for batch_shards in divisors(num_devices)
+        if tokens % batch_shards == 0
+        for fused in (True, False)
+    ]
+    candidates.sort(key=lambda c: (not c.fits, c.estimated_seconds, c.memory_bytes))
+    return Plan(tuple(candidates), chip)
+
+
+def _itemsize(dtype: Any) -> int:
+    try:
+        name = jnp.dtype(dtype).name if dtype is not None else None
+    except TypeError:
+        name = dtype
+    return jnp.dtype(as_choice("dtype", name, DTYPES)).itemsize
+
+
+def _size(count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.2f} {unit}"
+    return f"{count:.0f} B"
+
+
+def _tags(tag: str, contents: list[str]) -> str:
+    return "".join(f"<{tag}>{content}</{tag}>" for content in contents)
