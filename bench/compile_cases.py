@@ -1,0 +1,182 @@
+"""The programs of the compile-only report: each op beside its plain JAX or optax counterpart."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec as P
+
+import jaxce
+
+BASELINE = "plain"
+
+
+class Operand(NamedTuple):
+    shape: tuple[int, ...]
+    spec: P
+    dtype: str = "bfloat16"
+
+
+class Head(NamedTuple):
+    tokens: int
+    hidden: int
+    classes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Functions of the same operands, each of which is compiled with its gradient.
+
+    Attributes:
+      mesh: The sizes of the axes "data" and "model".
+      operands: The arguments. Those of a floating dtype are differentiated.
+      contenders: The functions by name. A result that is no scalar gets a cotangent as an argument.
+      head: The sizes of the output head, if the planner can be asked about this case.
+    """
+
+    mesh: tuple[int, int]
+    operands: tuple[Operand, ...]
+    contenders: Mapping[str, Callable[..., Any]]
+    head: Head | None = None
+
+
+LLAMA = Head(16_384, 4_096, 128_256)
+GEMMA = Head(1_048_576, 5_376, 262_144)
+NODES, EDGES, FEATURES, HEADS = 100_000, 2_000_000, 128, 8
+
+
+def _head(sizes: Head, mesh: tuple[int, int], fsdp: bool = False, cap: float | None = None) -> Case:
+    tokens, features, classes = sizes
+    operands = (
+        Operand((tokens, features), P("data", None)),
+        Operand((features, classes), P("data" if fsdp else None, "model")),
+        Operand((tokens,), P("data"), "int32"),
+    )
+    product = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
+
+    def plain(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
+        logits = product(hidden, kernel)
+        logits = logits if cap is None else cap * jnp.tanh(logits / cap)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    def unfused(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
+        logits = product(hidden, kernel)
+        return jaxce.softmax_cross_entropy(logits, labels, soft_cap=cap, reduction="mean")
+
+    def fused(*operands: jax.Array, reduction: str = "mean") -> jax.Array:
+        return jaxce.linear_cross_entropy(*operands, soft_cap=cap, reduction=reduction)
+
+    per_token = functools.partial(fused, reduction="none")
+    contenders = {BASELINE: plain, "fused": fused, "fused, per token": per_token}
+    if fsdp:
+        return Case(mesh, operands, contenders)
+    return Case(mesh, operands, contenders | {"unfused": unfused}, sizes)
+
+
+def _on_classes(mesh: tuple[int, int], plain: Any, ours: Any, labelled: bool = True) -> Case:
+    scores = Operand((LLAMA.tokens, LLAMA.classes), P("data", "model"))
+    labels = Operand((LLAMA.tokens,), P("data"), "int32")
+    return Case(mesh, (scores, labels) if labelled else (scores,), {BASELINE: plain, "jaxce": ours})
+
+
+def _logits(mesh: tuple[int, int], smoothing: float = 0.0) -> Case:
+    def plain(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        logits = logits.astype(jnp.float32)
+        if not smoothing:
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, LLAMA.classes), smoothing)
+        return optax.softmax_cross_entropy(logits, targets).mean()
+
+    def ours(*operands: jax.Array) -> jax.Array:
+        return jaxce.softmax_cross_entropy(*operands, label_smoothing=smoothing, reduction="mean")
+
+    return _on_classes(mesh, plain, ours)
+
+
+def _probabilities(mesh: tuple[int, int]) -> Case:
+    def plain(probs: jax.Array, labels: jax.Array) -> jax.Array:
+        return -jnp.log(jnp.take_along_axis(probs, labels[:, None], 1).astype(jnp.float32)).mean()
+
+    return _on_classes(
+        mesh, plain, lambda *x: jaxce.probability_cross_entropy(*x, reduction="mean")
+    )
+
+
+def _label_smooth(mesh: tuple[int, int]) -> Case:
+    return _on_classes(
+        mesh, lambda x: optax.smooth_labels(x, 0.1), lambda x: jaxce.label_smooth(x), labelled=False
+    )
+
+
+def _graphs(shards: int) -> dict[str, Case]:
+    """The plain versions add up in float32, as ours do: in bfloat16 a long sum stalls."""
+    nodes = Operand((NODES, FEATURES), P())
+    edges = Operand((EDGES, FEATURES), P("data"))
+    scores = Operand((EDGES, HEADS), P("data"))
+    index = Operand((EDGES,), P("data"), "int32")
+
+    def wide(x: jax.Array) -> jax.Array:
+        return x.astype(jnp.float32)
+
+    def mean(y: jax.Array, r: jax.Array) -> jax.Array:
+        count = jax.ops.segment_sum(jnp.ones_like(r), r, NODES)
+        return jax.ops.segment_sum(wide(y), r, NODES) / jnp.maximum(count, 1)[:, None]
+
+    def softmax(scores: jax.Array, r: jax.Array) -> jax.Array:
+        peak = jax.ops.segment_max(jax.lax.stop_gradient(scores), r, NODES)
+        weights = jnp.exp(wide(scores) - peak[r])
+        return weights / jax.ops.segment_sum(weights, r, NODES)[r]
+
+    def case(operands: tuple[Operand, ...], plain: Any, op: str, **options: Any) -> Case:
+        contenders = {
+            BASELINE: lambda *x: plain(*x).astype(jnp.bfloat16),
+            "jaxce": lambda *x: getattr(jaxce.graph, op)(*x, **options),
+        }
+        return Case((shards, 1), operands, contenders)
+
+    cases = {
+        "send_ue_recv mul sum": case(
+            (nodes, edges, index, index),
+            lambda x, y, s, r: jax.ops.segment_sum(wide(x)[s] * y, r, NODES),
+            "send_ue_recv",
+            message_op="mul",
+        ),
+        "send_u_recv max": case(
+            (nodes, index, index),
+            lambda x, s, r: jax.ops.segment_max(wide(x)[s], r, NODES),
+            "send_u_recv",
+            reduce_op="max",
+        ),
+        "segment_reduce mean": case(
+            (edges, index), mean, "segment_reduce", out_size=NODES, reduce_op="mean"
+        ),
+        "send_uv dot": case(
+            (nodes, nodes, index, index),
+            lambda x, y, s, r: (wide(x)[s] * wide(y)[r]).sum(1, keepdims=True),
+            "send_uv",
+            message_op="dot",
+        ),
+        "edge_softmax": case((scores, index), softmax, "edge_softmax", out_size=NODES),
+    }
+    return {f"graph {name} {shards}x1": case for name, case in cases.items()}
+
+
+CASES = {
+    "llama 1x1": _head(LLAMA, (1, 1)),
+    "llama 1x1 4x tokens": _head(LLAMA._replace(tokens=4 * LLAMA.tokens), (1, 1)),
+    "llama 1x4": _head(LLAMA, (1, 4)),
+    "llama 2x2": _head(LLAMA, (2, 2)),
+    "llama 2x2 fsdp": _head(LLAMA, (2, 2), fsdp=True),
+    "gemma 64x4": _head(GEMMA, (64, 4), cap=30.0),
+    "logits 1x1": _logits((1, 1)),
+    "logits 1x1 smoothing": _logits((1, 1), 0.1),
+    "logits 2x2 smoothing": _logits((2, 2), 0.1),
+    "probabilities 2x2": _probabilities((2, 2)),
+    "label_smooth 2x2": _label_smooth((2, 2)),
+    **_graphs(1),
+    **_graphs(4),
+}

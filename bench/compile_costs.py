@@ -1,0 +1,125 @@
+"""Adds up what a compiled program computes and moves, over all loop trips.
+
+XLA's own `cost_analysis()` counts a loop's body once, and gives nothing for a GPU that is absent.
+"""
+
+import collections
+import math
+import re
+
+from jaxce._planning.hlo import Computation, Instruction, Program, as_collective
+
+_CONTROL = {"while", "call", "conditional"}
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"} | _CONTROL
+_SLICES = {"slice", "dynamic-slice", "gather"}
+_UPDATES = {"dynamic-update-slice": 1, "scatter": 2}  # The operand that holds the new values.
+
+
+def totals(program: Program, name: str = "", fused: bool = False) -> collections.Counter[str]:
+    """`"flops"` of matrix products, and `"bytes"` read and written by kernels."""
+    computation = program.computations[name or program.entry]
+    total: collections.Counter[str] = collections.Counter()
+    for instruction in computation.values():
+        total["flops"] += _product_flops(instruction, computation)
+        if not fused and instruction.opcode not in _FREE and "-start" not in instruction.opcode:
+            total["bytes"] += _bytes_accessed(program, instruction, computation)
+        inner = fused or instruction.opcode not in _CONTROL
+        parts = [totals(program, callee, inner) for callee in instruction.callees]
+        combine = max if instruction.opcode == "conditional" else sum
+        trips = _trips(program, instruction) if instruction.opcode == "while" else 1
+        for key in ("flops", "bytes"):
+            total[key] += trips * combine(part[key] for part in parts)
+    return total
+
+
+def collective_counts(program: Program) -> collections.Counter[tuple[str, int]]:
+    """How many times a collective of each kind and size runs."""
+    counts: collections.Counter[tuple[str, int]] = collections.Counter()
+    for site in program.walk():
+        if found := as_collective(site):
+            loops = [caller for caller in site[2] if caller.opcode == "while"]
+            counts[found.kind, found.bytes] += math.prod(_trips(program, loop) for loop in loops)
+    return counts
+
+
+def _product_flops(instruction: Instruction, computation: Computation) -> int:
+    def shape(operand: int) -> tuple[int, ...]:
+        return computation[instruction.operands[operand]].arrays[0][1]
+
+    # A dot, or the call to cuBLAS that stands for one.
+    if match := re.search(r'lhs_contracting_dim\w+"?[=:][{\[]([^}\]]*)', instruction.attributes):
+        depth = math.prod(shape(0)[int(axis)] for axis in re.findall(r"\d+", match[1]))
+    # A TPU writes a product as a convolution, with any further axes as spatial ones.
+    elif match := re.search(r"dim_labels=\w+_(\w+)->(\w+)", instruction.attributes):
+        result = dict(zip(match[2], instruction.arrays[0][1], strict=True))
+        kernel = dict(zip(match[1], shape(1), strict=True))
+        depth = math.prod(
+            n for axis, n in kernel.items() if axis != "o" and result.get(axis, 1) == 1
+        )
+    else:
+        return 0
+    return 2 * depth * math.prod(instruction.arrays[0][1])
+
+
+def _trips(program: Program, loop: Instruction) -> int:
+    if match := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
+        return int(match[1])
+    # A TPU does not record the count. A scan's counter runs from 0 to the condition's constant.
+    condition = program.computations[re.findall(r"condition=%([^\s,]+)", loop.attributes)[0]]
+    *_, root = condition.values()
+    bounds = [i.arguments for i in condition.values() if i.opcode == "constant"]
+    if "direction=LT" not in root.attributes or len(bounds) != 1:
+        raise ValueError(f"The trip count of {loop.name} cannot be read.")
+    return int(bounds[0])
+
+
+def _bytes_accessed(program: Program, instruction: Instruction, computation: Computation) -> int:
+    if instruction.opcode.endswith("-done"):
+        return 2 * instruction.bytes
+    reads = (
+        computation[name].bytes * _share_read(program, instruction, position, computation)
+        for position, name in enumerate(instruction.operands)
+    )
+    return round(sum(reads)) + _written(program, instruction, computation)
+
+
+def _share_read(
+    program: Program,
+    user: Instruction,
+    position: int,
+    computation: Computation,
+    fused: bool = False,
+) -> float:
+    """What part of one operand `user` reads. A fusion computes only the elements that it needs."""
+    elements = _elements(computation[user.operands[position]])
+    if position == 0 and user.opcode in _SLICES:
+        return _elements(user) / elements
+    if position == 0 and user.opcode in _UPDATES:
+        return 0
+    if user.opcode == "fusion":
+        computation = program.computations[user.callees[0]]
+        parameters = {i.arguments: i for i in computation.values() if i.opcode == "parameter"}
+        user = parameters[str(position)]
+    elif not fused or _elements(user) != elements:
+        return 1
+    shares = [
+        _share_read(program, i, i.operands.index(user.name), computation, fused=True)
+        for i in computation.values()
+        if user.name in i.operands
+    ]
+    return max(shares, default=1)
+
+
+def _elements(instruction: Instruction) -> int:
+    return sum(math.prod(shape) for _, shape in instruction.arrays)
+
+
+def _written(program: Program, instruction: Instruction, computation: Computation) -> int:
+    if instruction.opcode == "fusion":
+        computation = program.computations[instruction.callees[0]]
+        return _written(program, list(computation.values())[-1], computation)
+    if instruction.opcode in ("tuple", "bitcast"):
+        return sum(_written(program, computation[n], computation) for n in instruction.operands)
+    if instruction.opcode in _UPDATES:
+        return computation[instruction.operands[_UPDATES[instruction.opcode]]].bytes
+    return instruction.bytes

@@ -1,0 +1,143 @@
+"""Compiles each op's value and gradient for TPU and GPU, without the hardware, and prints costs.
+
+The TPU targets need libtpu, and the GPU one JAX's CUDA plugin: see docs/compiled.md.
+"""
+
+import argparse
+import collections
+import dataclasses
+import functools
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+TPUS, GPU = ("v5e", "v6e"), "h100"
+
+# Left alone, libtpu asks a cloud metadata service what it runs on. The topology that we name, not
+# this accelerator type, decides what is compiled for.
+OFFLINE = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+}
+
+
+def main() -> int:
+    parser = _parser()
+    args = parser.parse_args()
+    names = args.target or [*TPUS, *([GPU] if args.h100 else [])]
+    if GPU in names and not (args.h100 and args.h100.is_file()):
+        parser.error("target h100 needs --h100 FILE, an XLA target_config in text form")
+    os.environ.update(OFFLINE)
+    if libtpu := importlib.util.find_spec("libtpu"):
+        os.environ.setdefault("TPU_LIBRARY_PATH", str(Path(libtpu.origin).with_name("libtpu.so")))
+    if set(names) & set(TPUS) and "TPU_LIBRARY_PATH" not in os.environ:
+        parser.error("the TPU targets need libtpu on PYTHONPATH: see docs/compiled.md")
+
+    # These import JAX, which must find the variables above already set.
+    import jax
+
+    from bench.compile_bounds import bounds
+    from bench.compile_cases import CASES
+    from bench.compile_targets import Target
+
+    targets = {name: Target(name, args.h100 if name == GPU else None) for name in names}
+    rows: list[dict[str, Any]] = []
+
+    @functools.cache
+    def measure(target: str, case: str, contender: str) -> Any:
+        print(f"{target}: {case}: {contender}", file=sys.stderr)
+        row = targets[target].measure(case, contender, args.hlo)
+        figures = dataclasses.asdict(row) if row else {}
+        rows.append({"target": target, "case": case, "contender": contender, **figures})
+        if args.check and not row:
+            sys.exit(f"{case}: {contender} does not fit a {target}.")
+        return row
+
+    checked = []
+    if args.check:
+        checked = [
+            {"target": name, "claim": b.claim, "value": b.value, "limit": b.high, "holds": b.holds}
+            for name in targets
+            for b in bounds(functools.partial(measure, name))
+        ]
+    else:
+        chosen = [
+            (case, contender)
+            for case in CASES
+            for contender in CASES[case].contenders
+            if any(part in f"{case}: {contender}" for part in args.case or [""])
+        ]
+        if not chosen:
+            parser.error(f"no case matches {args.case}; there are: {'; '.join(CASES)}")
+        for name in targets:
+            for case, contender in chosen:
+                measure(name, case, contender)
+
+    if args.json:
+        print(json.dumps({"jax": jax.__version__, "rows": rows, "bounds": checked}, indent=1))
+    else:
+        title = f"JAX {jax.__version__}, compiled and not run. Per device, over all loop trips."
+        console = Console(width=None if sys.stdout.isatty() else 200)
+        console.print(_table(rows, title))
+        for bound in checked:
+            line = "{target}: {claim} = {value:.3g} (limit {limit})".format(**bound)
+            print("ok  " if bound["holds"] else "FAIL", line)
+    return 0 if all(bound["holds"] for bound in checked) else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench.compile_report", description=__doc__)
+    parser.add_argument(
+        "--target", action="append", choices=(*TPUS, GPU), help="default: the TPUs, and any --h100"
+    )
+    parser.add_argument("--h100", type=Path, metavar="FILE", help="the GPU's description")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument(
+        "--case", action="append", metavar="TEXT", help="only rows whose 'case: contender' has this"
+    )
+    which.add_argument("--check", action="store_true", help="assert the bounds at the Llama shape")
+    parser.add_argument("--hlo", type=Path, metavar="FOLDER", help="save each program's text there")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
+    return parser
+
+
+def _table(rows: list[dict[str, Any]], title: str) -> Table:
+    table = Table("target", "case", "contender", title=title)
+    for heading in ("product TFLOP", "accessed GiB", "temp GiB", "memory GiB", "planned GiB"):
+        table.add_column(heading, justify="right")
+    table.add_column("collectives")
+    for row in rows:
+        cells = [""] * 5 + ["does not fit"]
+        if "flops" in row:
+            sizes = (
+                row[k] for k in ("bytes_accessed", "temp_bytes", "memory_bytes", "planned_bytes")
+            )
+            cells = [
+                f"{row['flops'] / 1e12:.2f}",
+                *("" if size is None else f"{size / 2**30:.3f}" for size in sizes),
+                _summary(row["collectives"]),
+            ]
+        table.add_row(row["target"], row["case"], row["contender"], *cells)
+    return table
+
+
+def _summary(collectives: list[tuple[str, int, int]]) -> str:
+    counts: collections.Counter[str] = collections.Counter()
+    sizes: collections.Counter[str] = collections.Counter()
+    for kind, size, runs in collectives:
+        counts[kind] += runs
+        sizes[kind] += runs * size
+    return ", ".join(f"{counts[k]} {k} ({sizes[k] / 2**20:.1f} MiB)" for k in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
