@@ -20,7 +20,7 @@ from jaxce._losses.pullback import add, pullback, select
 from jaxce._losses.results import Results, finish, finish_gradient, token_results
 from jaxce._losses.rows import RowStats, Sums
 from jaxce._losses.terms import Settings, Terms
-from jaxce._losses.tiling import Tiling, default_tiling, even_chunk, slicer, sweep
+from jaxce._losses.tiling import Tiling, default_tiling, slicer, sweep
 from jaxce._sharding.loss_rules import CLASSES
 from jaxce._sharding.varying import sum_to, vary, varying
 
@@ -95,9 +95,7 @@ class Fused:
         )
 
         def tiling(platform: str) -> Tiling:
-            tiling = default_tiling(platform, tokens, features, classes)
-            if self.chunk_size is not None:
-                tiling = tiling._replace(tokens=even_chunk(tokens, self.chunk_size, 128))
+            tiling = default_tiling(platform, tokens, features, classes, self.chunk_size)
             return tiling if whole or placement.axes(CLASSES) else tiling._replace(classes=classes)
 
         @functools.cache
@@ -212,16 +210,17 @@ class _Head:
         # CPU products are slower on a transposed left operand, so transpose it once for all tiles.
         transposed = lax.optimization_barrier(hidden.T) if self.tiled else hidden.T
         peak = jnp.where(terms.kept, peak, 0)
+        live = None if self.bias is None else terms.kept  # An ignored row's logits are the bias.
 
         def tile(total: Operands, start: Any, size: int, logits: Any) -> tuple[Operands, None]:
             logits = self._logits(hidden, start, size) if logits is None else logits
-            if self.bias is not None:  # Otherwise an ignored row's logits are 0 already.
-                logits = rows.mask_rows(logits, terms.kept)
             own = terms.for_classes(start, size)
-            d_logits = rows.logits_gradient(logits, peak, cotangent, own, settings)
+            d_logits = rows.logits_gradient(logits, peak, cotangent, own, settings, live)
             narrow = d_logits.astype(hidden.dtype)
             (d_terms,) = pullback(
-                lambda terms: rows.row_sums(logits, peak, terms.for_classes(start, size), settings),
+                lambda terms: rows.row_sums(
+                    logits, peak, terms.for_classes(start, size), settings, live
+                ),
                 (terms,),
                 (wanted.terms,),
                 cotangent,

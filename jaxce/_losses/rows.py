@@ -53,26 +53,31 @@ def empty_stats(tokens: int, terms: Terms, settings: Settings) -> RowStats:
     return RowStats(zeros - jnp.inf, sums, best)
 
 
-def row_stats(logits: jax.Array, terms: Terms, settings: Settings) -> RowStats:
-    """The statistics of the columns at hand."""
-    x = _capped(logits, terms, settings)
+def row_stats(
+    logits: jax.Array, terms: Terms, settings: Settings, live: jax.Array | None = None
+) -> RowStats:
+    """The statistics of the columns at hand. Rows that are not `live` count as zeros."""
+    x = _capped(logits, terms, settings, live)
     peak = lax.stop_gradient(x).max(-1)
     best = None
     if "prediction" in settings.extras:
         best = lax.argmax(x, x.ndim - 1, jnp.int32) + terms.first_class[0]
-    return RowStats(peak, row_sums(logits, peak, terms, settings), best)
+    return RowStats(peak, row_sums(logits, peak, terms, settings, live), best)
 
 
-def row_sums(logits: jax.Array, peak: jax.Array, terms: Terms, settings: Settings) -> Sums:
+def row_sums(
+    logits: jax.Array, peak: jax.Array, terms: Terms, settings: Settings, live: jax.Array | None
+) -> Sums:
     """The sums over the columns at hand, relative to `peak`."""
-    s = _shift(_capped(logits, terms, settings), peak[..., None], terms)
+    s = _shift(_capped(logits, terms, settings, live), peak[..., None], terms)
     exp = jnp.exp(s)
     target = mass = jnp.zeros_like(peak)
     label_weight = None
     if (t := _spread_target(s, terms, settings)) is not None:
         target, mass = _times(t, s).sum(-1), mass + t.sum(-1)
     if not terms.soft:
-        # A gather, since a masked sum would be another pass over the logits.
+        # A masked sum would be another pass. A TPU stores whatever it gathers from, so this reads
+        # the logits as they came.
         column, here = label_column(terms, logits.shape[-1])
         picked = jnp.where(here, take_column(logits, column).astype(settings.dtype), -jnp.inf)
         label_weight = _label_weight(terms, logits.shape[-1], settings)
@@ -111,10 +116,15 @@ def softmax(logits: jax.Array, stats: RowStats, terms: Terms, settings: Settings
 
 
 def logits_gradient(
-    logits: jax.Array, peak: jax.Array, cotangent: Sums, terms: Terms, settings: Settings
+    logits: jax.Array,
+    peak: jax.Array,
+    cotangent: Sums,
+    terms: Terms,
+    settings: Settings,
+    live: jax.Array | None,
 ) -> jax.Array:
     """The transpose of `row_sums`, as one elementwise expression that the compiler fuses."""
-    x = _capped(logits, terms, settings)
+    x = _capped(logits, terms, settings, live)
     s = _shift(x, peak[..., None], terms)
     exp = jnp.exp(s)
     gradient = exp * cotangent.exp[..., None]
@@ -202,9 +212,12 @@ def _rebase(stats: RowStats, peak: jax.Array, terms: Terms) -> RowStats:
     return RowStats(peak, sums, best)
 
 
-def _capped(logits: jax.Array, terms: Terms, settings: Settings) -> jax.Array:
-    x = mask_padding(logits.astype(settings.dtype), -jnp.inf, terms, settings)
-    return _cap(x, terms.soft_cap)
+def _capped(
+    logits: jax.Array, terms: Terms, settings: Settings, live: jax.Array | None = None
+) -> jax.Array:
+    x = logits.astype(settings.dtype)
+    x = x if live is None else mask_rows(x, live)
+    return _cap(mask_padding(x, -jnp.inf, terms, settings), terms.soft_cap)
 
 
 def _shift(x: jax.Array, peak: jax.Array, terms: Terms) -> jax.Array:

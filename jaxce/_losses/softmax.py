@@ -162,21 +162,23 @@ def _backward(
         )
         d_sums = d_sums._replace(exp=d_sums.exp + through_sums.exp)
         d_terms = add(d_terms, through_terms)
-    logits, peak = rows.mask_rows(logits, live), jnp.where(live, stats.peak, 0)
+    peak = jnp.where(live, stats.peak, 0)
     (through_terms,) = pullback(
-        lambda terms: rows.row_sums(logits, peak, terms, settings), (terms,), (wanted[1],), d_sums
+        lambda terms: rows.row_sums(logits, peak, terms, settings, live),
+        (terms,),
+        (wanted[1],),
+        d_sums,
     )
     if wanted[0]:
-        d_logits = add(d_logits, rows.logits_gradient(logits, peak, d_sums, terms, settings))
+        d_logits = add(d_logits, rows.logits_gradient(logits, peak, d_sums, terms, settings, live))
     return d_logits, add(d_terms, through_terms)
 
 
 @jax.named_scope("row_stats")
 def _local_stats(logits: jax.Array, terms: Terms, settings: Settings) -> RowStats:
     def of_rows(logits: jax.Array, terms: Terms) -> RowStats:
-        if "softmax" not in settings.extras:
-            logits = rows.mask_rows(logits, terms.kept)
-        return rows.row_stats(logits, terms, settings)
+        live = None if "softmax" in settings.extras else terms.kept
+        return rows.row_stats(logits, terms, settings, live)
 
     def in_blocks(logits: jax.Array, terms: Terms) -> RowStats:
         """XLA's CPU back end stores the operand of most row sums, so keep that in the cache."""

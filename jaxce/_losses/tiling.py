@@ -15,16 +15,20 @@ class Tiling(NamedTuple):
     classes: int
 
 
-def default_tiling(platform: str, tokens: int, features: int, classes: int) -> Tiling:
+def default_tiling(
+    platform: str, tokens: int, features: int, classes: int, chunk_size: int | None = None
+) -> Tiling:
     """The fused loss's tiling for one device's share of the work, on "cpu", "gpu" or "tpu"."""
     if platform == "cpu":
+        chunk = _even_chunk(tokens, chunk_size or max(256, 2**23 // classes), 8)
         # A tile's logits and their gradient stay in the cache between products.
-        return Tiling(even_chunk(tokens, max(256, 2**23 // classes), 8), min(classes, 2048))
+        return Tiling(chunk, min(classes, max(128, 2**19 // max(chunk, 256) // 128 * 128)))
     # Each chunk reads and writes the float32 kernel gradient, which 2,048 tokens' products hide.
-    return Tiling(even_chunk(tokens, max(2048, 2**28 // classes // 256 * 256), 256), classes)
+    limit = chunk_size or max(2048, 2**28 // classes // 256 * 256)
+    return Tiling(_even_chunk(tokens, limit, 256), classes)
 
 
-def even_chunk(tokens: int, limit: int, multiple: int = 1) -> int:
+def _even_chunk(tokens: int, limit: int, multiple: int) -> int:
     """The smallest aligned size that needs no more chunks than `limit` does."""
     if tokens <= limit:
         return tokens

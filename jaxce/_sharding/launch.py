@@ -32,7 +32,7 @@ def launch(placement: Placement, function: Callable[..., Any], in_dims: Any, out
             return function(*operands)
         results = jax.shard_map(
             # Differentiating a nested shard_map fails in Shardy if it has residuals of its own.
-            jax.checkpoint(function),
+            jax.checkpoint(function, prevent_cse=False),
             mesh=placement.mesh,
             in_specs=jax.tree.map(lambda dims: to_spec(dims, splits), in_dims),
             out_specs=jax.tree.map(lambda dims: to_spec(dims, splits), out_dims),
