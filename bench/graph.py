@@ -21,13 +21,12 @@ CORA_NODES, CORA_EDGES = 2_708, 10_556
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """A graph with a weight on each edge, and a cotangent for the result."""
+    """A graph with a weight on each edge."""
 
     x: np.ndarray
     y: np.ndarray
     senders: np.ndarray
     receivers: np.ndarray
-    cotangent: np.ndarray
 
     @functools.cached_property
     def arrays(self) -> list[jax.Array]:
@@ -70,8 +69,7 @@ def _cora(path: str | None) -> Problem:
 def _problem(ends: np.ndarray, nodes: int = NODES, features: int = FEATURES) -> Problem:
     normal = functools.partial(np.random.default_rng(1).standard_normal, dtype=np.float32)
     senders, receivers = ends.astype(np.int32)
-    x, cotangent = normal((2, nodes, features))
-    return Problem(x, normal((len(senders), 1)), senders, receivers, cotangent)
+    return Problem(normal((nodes, features)), normal((len(senders), 1)), senders, receivers)
 
 
 def _baseline(x: Any, y: Any, senders: Any, receivers: Any, reduce_op: str) -> jax.Array:
@@ -89,9 +87,10 @@ def _ours(x: Any, y: Any, senders: Any, receivers: Any, reduce_op: str) -> jax.A
 
 
 def _with_gradients(op: Callable[..., jax.Array], reduce_op: str) -> Callable[..., Any]:
-    def run(x: Any, y: Any, senders: Any, receivers: Any, cotangent: Any) -> Any:
+    def run(x: Any, y: Any, senders: Any, receivers: Any) -> Any:
         result, transpose = jax.vjp(lambda x, y: op(x, y, senders, receivers, reduce_op), x, y)
-        return result, *transpose(cotangent)
+        # As in training, the cotangent depends on the result, so the passes cannot overlap.
+        return result, *transpose(result)
 
     return run
 
@@ -124,7 +123,7 @@ def _second_order(name: str) -> Case:
 
         return jax.grad(loss, (0, 1))
 
-    arrays = _problem(_uniform(EDGES // 2)).arrays[:4]
+    arrays = _problem(_uniform(EDGES // 2)).arrays
     ops = {"jax.ops": _baseline, "jaxce": _ours}
     return Case(name, [jitted(label, training(op), *arrays) for label, op in ops.items()])
 
@@ -146,11 +145,12 @@ def _torch_csr(problem: Problem) -> Contender:
 
     forward, order = matrix(problem.receivers, problem.senders)
     backward, _ = matrix(problem.senders, problem.receivers)
-    x, cotangent = tensor(problem.x), tensor(problem.cotangent)
+    x = tensor(problem.x)
 
     def run() -> Any:
-        to_weights = torch.sparse.sampled_addmm(forward, cotangent, x.T, beta=0).values()
-        return forward @ x, backward @ cotangent, to_weights
+        result = forward @ x
+        to_weights = torch.sparse.sampled_addmm(forward, result, x.T, beta=0).values()
+        return result, backward @ result, to_weights
 
     def to_numpy(result: Any) -> np.ndarray:
         array = result.cpu().numpy()

@@ -127,10 +127,6 @@ def dispatch(
 @functools.partial(jax.jit, static_argnums=0)
 def _run(call: _Call, features: Features, senders: Any, receivers: jax.Array) -> jax.Array:
     kernel = _kernel(call)
-    if isinstance(kernel, Extreme):
-        # The backward pass finds the winners by equality, so it must compute the very same
-        # messages. It might not if XLA fused the features' producers into only one of the passes.
-        features = jax.lax.optimization_barrier(features)
 
     def forward(operands: Any, wanted: Any) -> tuple[jax.Array, Any]:
         return kernel.forward(call.edges(*operands[1:]), operands[0])

@@ -1,6 +1,7 @@
 """What an edge sends, and how a cotangent on that flows back to the features."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxce._arguments import accumulator_dtype
-from jaxce._graph.sweep import At, Edges, Input, Output, sweep
+from jaxce._graph.sweep import At, Edges, Input, sweep
 from jaxce._sharding.varying import varying
 
 Features = Sequence[jax.Array]
@@ -23,7 +24,7 @@ MESSAGE_OPS: dict[str, Callable[..., jax.Array]] = {
 }
 
 _OPS = MESSAGE_OPS | {
-    "dot": lambda x, y: jnp.sum(x * y, axis=-1, keepdims=True, dtype=x.dtype),
+    "dot": lambda x, y: _sum_last(x * y),
     "copy": lambda x: x,
 }
 
@@ -52,29 +53,31 @@ class Message:
         return list(zip(self.places, features, strict=True))
 
     def __call__(self, *rows: jax.Array) -> jax.Array:
+        return _OPS[self.op](*self.operands(rows))
+
+    def operands(self, rows: Sequence[jax.Array]) -> list[jax.Array]:
+        """The rows in the wide dtype, broadcast to one shape."""
         rank = max(row.ndim for row in rows)
-        aligned = [lax.expand_dims(row, range(1, 1 + rank - row.ndim)) for row in rows]
-        return _OPS[self.op](*(row.astype(self.wide) for row in aligned))
+        return jnp.broadcast_arrays(*(_align(row.astype(self.wide), rank) for row in rows))
 
-    def varied(self, rows: Sequence[jax.Array], chosen: Sequence[int]) -> tuple[Callable, list]:
-        """The message as a function of the `chosen` rows alone, and their wide values."""
-
-        def function(*values: jax.Array) -> jax.Array:
-            replaced = dict(zip(chosen, values, strict=True))
-            return self(*(replaced.get(i, row) for i, row in enumerate(rows)))
-
-        return function, [rows[i].astype(self.wide) for i in chosen]
+    def along(self, rows: Sequence[jax.Array], i: int) -> tuple[Callable, jax.Array]:
+        """The messages as a function of operand `i` alone, and that operand."""
+        operands = self.operands(rows)
+        return lambda x: _OPS[self.op](*operands[:i], x, *operands[i + 1 :]), operands[i]
 
 
 def pull_back(
     edges: Edges,
     message: Message,
-    features: Sequence[jax.Array],
+    features: Features,
     wanted: Sequence[bool],
     inputs: Sequence[Input],
     cotangent: Callable[..., jax.Array] = lambda messages, rows: rows,
 ) -> Gradients:
-    """This device's share of the features' gradients, in one sweep that recomputes the messages.
+    """This device's share of the features' gradients.
+
+    Each has a sweep of its own, which XLA prunes to the rows that it needs and fuses better than
+    one with two results. On CPU the sweeps also run side by side.
 
     Args:
       edges: The edges to visit.
@@ -84,19 +87,40 @@ def pull_back(
       inputs: The arrays that `cotangent` reads.
       cotangent: Maps a chunk's messages and rows of `inputs` to the messages' cotangent.
     """
-    chosen = [i for i, flag in enumerate(wanted) if flag]
-    axes = varying(edges, features, [array for _, array in inputs])
+    inputs = [*message.inputs(features), *inputs]
+    axes = varying(edges, [array for _, array in inputs])
 
-    def narrow(i: int, gradient: jax.Array) -> jax.Array:
+    def gradient(i: int, *rows: jax.Array) -> jax.Array:
+        own, others = rows[: len(features)], rows[len(features) :]
+        messages, transpose = jax.vjp(*message.along(own, i))
+        (share,) = transpose(cotangent(messages, *others).astype(message.wide))
+        share = _sum_to(share, own[i])
         complete = message.places[i] is At.EDGE and varying(features[i]) == axes
-        return gradient.astype(features[i].dtype) if complete else gradient
+        return share.astype(features[i].dtype) if complete else share
 
-    def gradients(*rows: jax.Array) -> list[jax.Array]:
-        function, values = message.varied(rows[: len(features)], chosen)
-        messages, transpose = jax.vjp(function, *values)
-        weights = cotangent(messages, *rows[len(features) :]).astype(message.wide)
-        return list(map(narrow, chosen, transpose(weights)))
+    return tuple(
+        sweep(edges, functools.partial(gradient, i), inputs, at) if wanted[i] else None
+        for i, at in enumerate(message.places)
+    )
 
-    outputs = [Output(message.places[i]) for i in chosen]
-    results = iter(sweep(edges, gradients, [*message.inputs(features), *inputs], outputs))
-    return tuple(next(results) if flag else None for flag in wanted)
+
+def _align(rows: jax.Array, rank: int) -> jax.Array:
+    return lax.expand_dims(rows, range(1, 1 + rank - rows.ndim))
+
+
+def _sum_to(array: jax.Array, rows: jax.Array) -> jax.Array:
+    """Sums `array` over the axes along which `rows` was broadcast to it."""
+    shape = _align(rows, array.ndim).shape
+    if shape[-1] != array.shape[-1]:
+        array = _sum_last(array)
+    axes = [axis for axis, size in enumerate(shape) if size != array.shape[axis]]
+    return jnp.sum(array, axes).reshape(rows.shape)
+
+
+def _sum_last(array: jax.Array) -> jax.Array:
+    """Sums the last axis and keeps it. XLA's CPU back end is far quicker at it as a product."""
+    return lax.platform_dependent(
+        array,
+        cpu=lambda a: jnp.dot(a, jnp.ones(a.shape[-1], a.dtype), precision="highest"),
+        default=lambda a: jnp.sum(a, -1, dtype=a.dtype),
+    )[..., None]

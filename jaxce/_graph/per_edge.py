@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxce._graph.messages import Features, Gradients, Message, pull_back
-from jaxce._graph.sweep import At, Edges, Input, Output, sum_at_receivers, sweep
+from jaxce._graph.sweep import At, Edges, Input, sum_at_receivers, sweep
 from jaxce._sharding.merge import Axes
 from jaxce._sharding.varying import pmax, psum
 
@@ -29,12 +29,8 @@ class Messages:
     def forward(self, edges: Edges, features: Features) -> tuple[jax.Array, Any]:
         message = self.message
         dtype = message.wide if self.contracted else message.dtype
-        (local,) = sweep(
-            edges,
-            lambda *rows: [message(*rows).astype(dtype)],
-            message.inputs(features),
-            [Output(At.EDGE)],
-        )
+        inputs = message.inputs(features)
+        local = sweep(edges, lambda *rows: message(*rows).astype(dtype), inputs, At.EDGE)
         return psum(local, self.contracted).astype(message.dtype), (None, None)
 
     def backward(
@@ -53,16 +49,15 @@ class Softmax:
         (scores,) = features
         # The shift cancels in the result, and pmax has no derivative.
         fixed = [(At.EDGE, lax.stop_gradient(scores))]
-        (peak,) = sweep(edges, lambda s: [self.message(s)], fixed, [Output(At.RECEIVER, "max")])
-        peak = pmax(peak, edges.axes)
+        peak = pmax(sweep(edges, self.message, fixed, At.RECEIVER, "max"), edges.axes)
         peak = jnp.where(jnp.isneginf(peak), 0, peak)
         total = sum_at_receivers(edges, self._exp, [(At.EDGE, scores), (At.RECEIVER, peak)])
         statistics = (peak, jnp.where(total == 0, 1, total))
-        (result,) = sweep(
+        result = sweep(
             edges,
-            lambda *rows: [self._weigh(1, *rows).astype(self.message.dtype)],
+            lambda *rows: self._weigh(1, *rows).astype(self.message.dtype),
             self._inputs(scores, statistics),
-            [Output(At.EDGE)],
+            At.EDGE,
         )
         return result, (None, statistics)
 
@@ -73,10 +68,10 @@ class Softmax:
         inputs = [(At.EDGE, g), *self._inputs(scores, saved[1])]
         mean = sum_at_receivers(edges, self._weigh, inputs)
 
-        def gradient(mean: jax.Array, g: jax.Array, *rows: jax.Array) -> list[jax.Array]:
-            return [self._weigh(g.astype(mean.dtype) - mean, *rows).astype(scores.dtype)]
+        def gradient(mean: jax.Array, g: jax.Array, *rows: jax.Array) -> jax.Array:
+            return self._weigh(g.astype(mean.dtype) - mean, *rows).astype(scores.dtype)
 
-        return tuple(sweep(edges, gradient, [(At.RECEIVER, mean), *inputs], [Output(At.EDGE)]))
+        return (sweep(edges, gradient, [(At.RECEIVER, mean), *inputs], At.EDGE),)
 
     def _inputs(self, scores: jax.Array, statistics: Sequence[jax.Array]) -> list[Input]:
         return [(At.EDGE, scores), *((At.RECEIVER, array) for array in statistics)]

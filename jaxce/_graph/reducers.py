@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxce._arguments import is_floating
 from jaxce._graph.messages import Features, Gradients, Message, pull_back
-from jaxce._graph.sweep import At, Edges, Output, sum_at_receivers, sweep
+from jaxce._graph.sweep import At, Edges, sum_at_receivers, sweep
 from jaxce._sharding.varying import pmax, pmin
 
 REDUCE_OPS = ("sum", "mean", "min", "max")
@@ -47,14 +47,14 @@ class Extreme:
     split_ties: bool
 
     def forward(self, edges: Edges, features: Features) -> tuple[jax.Array, Any]:
-        peak = _peak(self, edges, features)
+        peak = _peak(self, edges, _pinned(features))
         peak = jnp.where(_in_degree(edges, peak.ndim) > 0, peak, 0)
         return peak.astype(self.message.dtype), (None, peak)
 
     def backward(
         self, edges: Edges, features: Features, wanted: Sequence[bool], saved: Any, g: jax.Array
     ) -> Gradients:
-        peak = lax.stop_gradient(saved[1])
+        features, peak = _pinned(features), lax.stop_gradient(saved[1])
         share = _share(g.astype(peak.dtype), self.count_ties(edges, features, peak))
         return pull_back(
             edges,
@@ -79,8 +79,7 @@ class Extreme:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _peak(reducer: Extreme, edges: Edges, features: Features) -> jax.Array:
     message = reducer.message
-    output = Output(At.RECEIVER, reducer.op)
-    (local,) = sweep(edges, lambda *rows: [message(*rows)], message.inputs(features), [output])
+    local = sweep(edges, message, message.inputs(features), At.RECEIVER, reducer.op)
     peak = (pmax if reducer.op == "max" else pmin)(local, edges.axes)
     if edges.axes and is_floating(local):  # The collective may have dropped a NaN.
         peak = jnp.where(pmax(jnp.isnan(local).astype(jnp.int8), edges.axes) > 0, jnp.nan, peak)
@@ -91,20 +90,33 @@ def _peak(reducer: Extreme, edges: Edges, features: Features) -> jax.Array:
 def _peak_jvp(reducer: Extreme, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     """Second derivatives differentiate the forward pass, which must then follow the tie rule."""
     (edges, features), message = primals, reducer.message
-    chosen = [i for i, t in enumerate(tangents[1]) if not isinstance(t, SymbolicZero)]
     peak = _peak(reducer, edges, features)
     fixed = lax.stop_gradient(peak)
 
-    def winning_tangents(peak: jax.Array, *rows: jax.Array) -> jax.Array:
-        function, values = message.varied(rows[: len(features)], chosen)
-        directions = [row.astype(message.wide) for row in rows[len(features) :]]
-        messages, moves = jax.jvp(function, values, directions)
+    def winners(i: int, peak: jax.Array, tangent: jax.Array, *rows: jax.Array) -> jax.Array:
+        function, operand = message.along(rows, i)
+        direction, _ = message.operands([tangent, operand])
+        messages, moves = jax.jvp(function, [operand], [direction])
         return jnp.where(_wins(messages, peak), moves, 0)
 
-    inputs = [(At.RECEIVER, fixed), *message.inputs(features)]
-    inputs += [(message.places[i], tangents[1][i]) for i in chosen]
-    total = sum_at_receivers(edges, winning_tangents, inputs)
-    return peak, _share(total, reducer.count_ties(edges, features, fixed))
+    totals = [
+        sum_at_receivers(
+            edges,
+            functools.partial(winners, i),
+            [(At.RECEIVER, fixed), (message.places[i], tangent), *message.inputs(features)],
+        )
+        for i, tangent in enumerate(tangents[1])
+        if not isinstance(tangent, SymbolicZero)
+    ]
+    return peak, _share(sum(totals[1:], totals[0]), reducer.count_ties(edges, features, fixed))
+
+
+def _pinned(features: Features) -> Features:
+    """Keeps XLA from fusing the features' producers into a pass, which could change their rounding.
+
+    Winners are found by equality, so every pass must compute the very same messages.
+    """
+    return [lax.optimization_barrier(array) for array in features]
 
 
 def _wins(messages: jax.Array, peak: jax.Array) -> jax.Array:

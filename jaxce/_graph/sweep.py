@@ -9,18 +9,22 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxce._arguments import AnyArray
+from jaxce._graph.rows import fill_rows, get_rows
 from jaxce._sharding.merge import Axes
 from jaxce._sharding.varying import psum, vary, varying
 
-CHUNK_ELEMENTS = {"cpu": 2**18, "tpu": 2**24, "default": 2**26}
-"""Edges times features in a chunk, by platform: a CPU wants its cache, the others few launches."""
+DEFAULT_CHUNKS = {"cpu": (2**18, 1), "tpu": (2**24, 128), "default": (2**26, 1)}
+"""By platform, the edges times features in a chunk, and the fewest features that a row counts as.
+
+A CPU wants a chunk that fits its cache, and the others few launches. A TPU pads rows to 128 lanes.
+"""
 
 
 class At(enum.Enum):
@@ -29,13 +33,6 @@ class At(enum.Enum):
     SENDER = enum.auto()
     RECEIVER = enum.auto()
     EDGE = enum.auto()
-
-
-class Output(NamedTuple):
-    """Where a function's result goes, and how those of edges that share a node combine."""
-
-    at: At
-    combine: Literal["add", "min", "max"] = "add"
 
 
 @jax.tree_util.register_dataclass
@@ -65,6 +62,7 @@ class Edges:
 
 
 Input = tuple[At, jax.Array]
+Combine = Literal["add", "min", "max"]
 
 
 def in_range(index: AnyArray, size: int) -> AnyArray:
@@ -74,50 +72,55 @@ def in_range(index: AnyArray, size: int) -> AnyArray:
 
 def sweep(
     edges: Edges,
-    function: Callable[..., Sequence[jax.Array]],
+    function: Callable[..., jax.Array],
     inputs: Sequence[Input],
-    outputs: Sequence[Output],
-) -> list[jax.Array]:
+    to: At,
+    combine: Combine = "add",
+) -> jax.Array:
     """Applies `function` to the inputs' rows for each edge, and collects its results.
 
     Args:
       edges: The edges to visit.
-      function: Maps an array `[chunk, ...]` for each input to one for each output.
+      function: Maps an array `[chunk, ...]` for each input to one result `[chunk, ...]`.
       inputs: Arrays, and which of their rows to read. A sender out of range reads NaN.
-      outputs: Where to put each result. Per-edge results are 0 on padding.
+      to: The row that an edge's result goes to. At `At.EDGE`, padding gets 0.
+      combine: How the results of edges that share a node are combined.
 
     Returns:
-      An array for each output, over this device's edges only.
+      The results of this device's edges only.
     """
     count = edges.rows(At.EDGE)
-    places = [at for at, _ in inputs]
-    axes = varying(edges, [array for _, array in inputs])
+    places, arrays = zip(*inputs, strict=True)
+    axes = varying(edges, arrays)
     # Cast outside the loop, or a derivative would sum over devices once a chunk.
-    edges, arrays = vary((edges, [array for _, array in inputs]), axes)
+    edges, arrays = vary((edges, arrays), axes)
 
-    def apply(chunk: _Chunk) -> Sequence[jax.Array]:
+    def apply(chunk: _Chunk) -> jax.Array:
         return function(*map(chunk.read, places, arrays))
 
-    types = jax.eval_shape(lambda: apply(_Chunk(edges, 0, count)))
+    result = jax.eval_shape(lambda: apply(_Chunk(edges, 0, count)))
 
-    def run(size: int) -> list[jax.Array]:
+    def run(size: int) -> jax.Array:
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def step(totals: list[jax.Array], first: jax.Array | int) -> tuple[list[jax.Array], None]:
+        def step(total: jax.Array, first: jax.Array | int) -> tuple[jax.Array, None]:
             chunk = _Chunk(edges, first, size)
-            return list(map(chunk.write, outputs, totals, apply(chunk))), None
+            return chunk.write(to, combine, total, apply(chunk)), None
 
-        totals = [
-            jnp.full((edges.rows(at), *t.shape[1:]), _identity(combine, t.dtype), t.dtype)
-            for (at, combine), t in zip(outputs, types, strict=True)
-        ]
+        shape = (edges.rows(to), *result.shape[1:])
+        total = vary(jnp.full(shape, _identity(combine, result.dtype), result.dtype), axes)
         if size == count:
-            return step(vary(totals, axes), 0)[0]
-        return lax.scan(step, vary(totals, axes), jnp.arange(0, count, size, dtype=jnp.int32))[0]
+            return step(total, 0)[0]
+        if to is At.EDGE:
+            # Any start will do, and XLA would keep one array of zeros for several sweeps to copy.
+            total = jnp.broadcast_to(lax.stop_gradient(apply(_Chunk(edges, 0, 1))), shape)
+        # In reverse, so that the zeros which the last chunk writes on its overlap are overwritten.
+        firsts = jnp.arange(0, count, size, dtype=jnp.int32)
+        return lax.scan(step, total, firsts, reverse=True)[0]
 
-    width = max(1, *(math.prod(array.shape[1:]) for array in (*arrays, *types)))
+    width = max(math.prod(array.shape[1:]) for array in (*arrays, result))
     sizes = {
-        platform: min(count, edges.chunk_size or max(1, elements // width))
-        for platform, elements in CHUNK_ELEMENTS.items()
+        platform: min(count, edges.chunk_size or max(1, elements // max(width, narrowest)))
+        for platform, (elements, narrowest) in DEFAULT_CHUNKS.items()
     }
     if len(set(sizes.values())) == 1:
         return run(sizes["default"])
@@ -128,8 +131,7 @@ def sum_at_receivers(
     edges: Edges, function: Callable[..., jax.Array], inputs: Sequence[Input]
 ) -> jax.Array:
     """Adds up `function` of the inputs' rows at each receiver, over the edges of every device."""
-    (local,) = sweep(edges, lambda *rows: [function(*rows)], inputs, [Output(At.RECEIVER)])
-    return psum(local, edges.axes)
+    return psum(sweep(edges, function, inputs, At.RECEIVER), edges.axes)
 
 
 class _Chunk:
@@ -161,52 +163,24 @@ class _Chunk:
             array = jnp.pad(array, [(0, 1)] + [(0, 0)] * (array.ndim - 1))
         return array.at[self.index[at]].get(mode="fill", wrap_negative_indices=False)
 
-    def write(self, output: Output, total: jax.Array, rows: jax.Array) -> jax.Array:
-        if output.at is At.EDGE:
+    def write(self, at: At, combine: Combine, total: jax.Array, rows: jax.Array) -> jax.Array:
+        if at is At.EDGE:
             rows = self._without_padding(rows)
-            return rows if self.whole else _add_rows(total, self.start, rows)
+            return rows if self.whole else fill_rows(total, self.start, rows)
         if not len(total):
             return total
-        combine = getattr(total.at[self.index[output.at]], output.combine)
-        return combine(rows, mode="drop", wrap_negative_indices=False)
+        scatter = getattr(total.at[self.index[at]], combine)
+        return scatter(rows, mode="drop", wrap_negative_indices=False)
 
     def _slice(self, array: jax.Array) -> jax.Array:
-        return array if self.whole else _get_rows(array, self.start, self.size)
+        return array if self.whole else get_rows(array, self.start, self.size)
 
     def _without_padding(self, rows: jax.Array) -> jax.Array:
         real = lax.expand_dims(self.real, range(1, rows.ndim))
         return jnp.where(real, rows, jnp.zeros((), rows.dtype))
 
 
-# The tangents of these two are a gather and a scatter, whose transposes XLA does in place.
-# Transposing a slice would add up an array of all the edges once a chunk.
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _get_rows(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
-    return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
-
-
-@_get_rows.defjvp
-def _get_rows_jvp(size: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    array, start = primals
-    return _get_rows(array, start, size), tangents[0][start + jnp.arange(size, dtype=start.dtype)]
-
-
-@jax.custom_jvp
-def _add_rows(total: jax.Array, start: jax.Array, rows: jax.Array) -> jax.Array:
-    rows = rows + _get_rows(total, start, len(rows))
-    return lax.dynamic_update_slice_in_dim(total, rows, start, 0, allow_negative_indices=False)
-
-
-@_add_rows.defjvp
-def _add_rows_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    _, start, rows = primals
-    index = start + jnp.arange(len(rows), dtype=start.dtype)
-    return _add_rows(*primals), tangents[0].at[index].add(tangents[2])
-
-
-def _identity(combine: str, dtype: jnp.dtype) -> float:
+def _identity(combine: Combine, dtype: jnp.dtype) -> float:
     if combine == "add":
         return 0
     if jnp.issubdtype(dtype, jnp.floating):

@@ -1,0 +1,49 @@
+"""Reads and writes a run of rows of a per-edge array, at a cost that depends on the run alone.
+
+Plain slices would touch the whole array once a chunk in two cases. Their transposes add up full
+arrays, so the tangents here are a gather and a scatter, which XLA transposes in place. And the CPU
+back end of JAX 0.10 widens a bfloat16 array to float32 in order to slice it.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def get_rows(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
+    """`array[start : start + size]`."""
+    if array.dtype == jnp.bfloat16:  # Keeps the widening in the loop, where it fuses away.
+        array, start = lax.platform_dependent(
+            (array, start), cpu=lax.optimization_barrier, default=lambda pair: pair
+        )
+    return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
+
+
+@get_rows.defjvp
+def _get_rows_jvp(size: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    array, start = primals
+    return get_rows(array, start, size), tangents[0][start + jnp.arange(size, dtype=start.dtype)]
+
+
+@jax.custom_jvp
+def fill_rows(array: jax.Array, start: jax.Array, rows: jax.Array) -> jax.Array:
+    """Writes `rows` from `start` on, over rows whose tangent is zero."""
+
+    def fill(dtype: jax.typing.DTypeLike) -> jax.Array:
+        old, new = (lax.bitcast_convert_type(x, dtype) for x in (array, rows))
+        filled = lax.dynamic_update_slice_in_dim(old, new, start, 0, allow_negative_indices=False)
+        return lax.bitcast_convert_type(filled, array.dtype)
+
+    if array.dtype != jnp.bfloat16:
+        return fill(array.dtype)
+    return lax.platform_dependent(cpu=lambda: fill(jnp.uint16), default=lambda: fill(array.dtype))
+
+
+@fill_rows.defjvp
+def _fill_rows_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    _, start, rows = primals
+    index = start + jnp.arange(len(rows), dtype=start.dtype)
+    return fill_rows(*primals), tangents[0].at[index].add(tangents[2])
