@@ -1,0 +1,7 @@
+"""`python -m jaxce`."""
+
+import sys
+
+from jaxce._cli import main
+
+sys.exit(main())
