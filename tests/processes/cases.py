@@ -1,0 +1,123 @@
+"""A call of each op, beside the same thing in plain JAX or optax."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import P
+
+import jaxce
+
+TOKENS, FEATURES, CLASSES, NODES, EDGES = 8, 3, 6, 5, 16
+EVERY_DEVICE = ("model", "data")
+LOSS_NAMES = {"class_axis_name": "model", "batch_axis_name": "data"}
+GRAPH_NAMES = {"edge_axis_name": EVERY_DEVICE}
+
+_rng = np.random.default_rng(0)
+
+
+def _normal(*shape):
+    return _rng.normal(size=shape).astype("float32")
+
+
+# Each array with its spec. Both halves of the batch have ignored labels, in unequal numbers.
+ARRAYS = {
+    "logits": (_normal(TOKENS, CLASSES), P("data", "model")),
+    "probs": (_rng.dirichlet(np.ones(CLASSES), TOKENS).astype("float32"), P("data", "model")),
+    "hidden": (_normal(TOKENS, FEATURES), P("data")),
+    "kernel": (_normal(FEATURES, CLASSES), P(None, "model")),
+    "labels": (np.array([0, -100, 5, 3, -100, 2, -100, 4], "int32"), P("data")),
+    "weights": (_rng.uniform(0.5, 2, TOKENS).astype("float32"), P("data")),
+    "nodes": (_normal(NODES, FEATURES), P()),
+    "edges": (_normal(EDGES, FEATURES), P(EVERY_DEVICE)),
+    "senders": (_rng.integers(NODES, size=EDGES, dtype="int32"), P(EVERY_DEVICE)),
+    "receivers": (_rng.permutation(np.arange(EDGES, dtype="int32") % NODES), P(EVERY_DEVICE)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    operands: str
+    names: dict
+    op: Callable
+    plain: Callable
+
+
+def plain_mean(logits, labels, weights=1.0):
+    weights = weights * (labels != -100)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+    return (weights * losses).sum() / weights.sum()
+
+
+def _plain_softmax(scores, receivers):
+    return jnp.exp(scores) / jax.ops.segment_sum(jnp.exp(scores), receivers, NODES)[receivers]
+
+
+def value_and_gradients(function, *operands):
+    """The result, and the gradients of a nonlinear function of it to the floating operands."""
+
+    def objective(*operands):
+        result = function(*operands)
+        return jnp.sin(result).sum(), result
+
+    floating = [i for i, x in enumerate(operands) if x.dtype == "float32"]
+    gradients, result = jax.grad(objective, floating, has_aux=True)(*operands)
+    return result, *gradients
+
+
+CASES = {
+    "softmax_cross_entropy": Case(
+        "logits labels",
+        LOSS_NAMES,
+        lambda *a, **k: jaxce.softmax_cross_entropy(*a, reduction="mean", **k),
+        plain_mean,
+    ),
+    "linear_cross_entropy": Case(
+        "hidden kernel labels",
+        LOSS_NAMES,
+        lambda *a, **k: jaxce.linear_cross_entropy(*a, chunk_size=2, **k),
+        lambda h, w, y: optax.softmax_cross_entropy(h @ w, jax.nn.one_hot(y, CLASSES)),
+    ),
+    "probability_cross_entropy": Case(
+        "probs labels",
+        LOSS_NAMES,
+        lambda *a, **k: jaxce.probability_cross_entropy(*a, reduction="mean", **k),
+        lambda p, y: -(jax.nn.one_hot(y, CLASSES) * jnp.log(p)).sum() / (y != -100).sum(),
+    ),
+    "label_smooth": Case(
+        "probs", LOSS_NAMES, jaxce.label_smooth, lambda p: optax.smooth_labels(p, 0.1)
+    ),
+    "send_ue_recv": Case(
+        "nodes edges senders receivers",
+        GRAPH_NAMES,
+        lambda *a, **k: jaxce.graph.send_ue_recv(*a, message_op="mul", reduce_op="max", **k),
+        lambda x, y, s, r: jax.ops.segment_max(x[s] * y, r, NODES),
+    ),
+    "send_u_recv": Case(
+        "nodes senders receivers",
+        GRAPH_NAMES,
+        lambda *a, **k: jaxce.graph.send_u_recv(*a, chunk_size=3, **k),
+        lambda x, s, r: jax.ops.segment_sum(x[s], r, NODES),
+    ),
+    "segment_reduce": Case(
+        "edges receivers",
+        GRAPH_NAMES,
+        lambda *a, **k: jaxce.graph.segment_reduce(*a, out_size=NODES, reduce_op="mean", **k),
+        lambda y, r: jax.ops.segment_sum(y, r, NODES) / jnp.bincount(r, length=NODES)[:, None],
+    ),
+    "send_uv": Case(
+        "nodes nodes senders receivers",
+        GRAPH_NAMES,
+        lambda *a, **k: jaxce.graph.send_uv(*a, message_op="mul", **k),
+        lambda x, y, s, r: x[s] * y[r],
+    ),
+    "edge_softmax": Case(
+        "edges receivers",
+        GRAPH_NAMES,
+        lambda *a, **k: jaxce.graph.edge_softmax(*a, out_size=NODES, **k),
+        _plain_softmax,
+    ),
+}

@@ -1,0 +1,123 @@
+"""One process of a job. It runs everything, and saves the shards that it holds of each result."""
+
+import argparse
+import faulthandler
+import functools
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from jax import P
+from jax.sharding import AxisType
+
+import jaxce
+from jaxce._cli import processes
+from tests.processes.cases import (
+    ARRAYS,
+    CASES,
+    CLASSES,
+    EVERY_DEVICE,
+    FEATURES,
+    LOSS_NAMES,
+    NODES,
+    value_and_gradients,
+)
+
+
+def from_local_data(array, spec):
+    """Builds a global array from only the block that this process's devices hold."""
+    sharding = jax.NamedSharding(jax.sharding.get_mesh(), spec)
+    indices = sharding.addressable_devices_indices_map(array.shape).values()
+    rows = [
+        np.unique([np.arange(n)[index[axis]] for index in indices])
+        for axis, n in enumerate(array.shape)
+    ]
+    return jax.make_array_from_process_local_data(sharding, array[np.ix_(*rows)], array.shape)
+
+
+def shards(*arrays):
+    return [[(s.index, np.asarray(s.data)) for s in x.addressable_shards] for x in arrays]
+
+
+def train_step(arrays):
+    @nnx.jit
+    def step(head, hidden, labels):
+        loss, gradients = nnx.value_and_grad(
+            lambda head: head(hidden, labels, reduction="mean", chunk_size=2)
+        )(head)
+        nnx.Optimizer(head, optax.sgd(0.5), wrt=nnx.Param).update(head, gradients)
+        return loss
+
+    head = jaxce.nnx.SoftmaxHead(
+        FEATURES,
+        CLASSES,
+        kernel_init=lambda *_: ARRAYS["kernel"][0],
+        rngs=nnx.Rngs(0),
+        **LOSS_NAMES,
+    )
+    return shards(step(head, arrays["hidden"], arrays["labels"]), head.kernel[...])
+
+
+def spoiled(name):
+    """That array with a bad last entry, which one process alone can see."""
+    return from_local_data(np.append(ARRAYS[name][0][:-1], np.int32(77)), P(EVERY_DEVICE))
+
+
+def error_of(function, *args, **options):
+    try:
+        function(*args, **options)
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
+def run(auto):
+    arrays = {name: from_local_data(*entry) for name, entry in ARRAYS.items()}
+    results = {}
+    for name, case in CASES.items():
+        op = functools.partial(case.op, **(case.names if auto else {}))
+        operands = [arrays[operand] for operand in case.operands.split()]
+        results[name] = shards(*jax.jit(functools.partial(value_and_gradients, op))(*operands))
+    results["train step"] = train_step(arrays)
+
+    mean = functools.partial(jaxce.softmax_cross_entropy, reduction="mean")
+    logits = from_local_data(ARRAYS["logits"][0], P(EVERY_DEVICE))
+    results["bad label"] = error_of(mean, logits, spoiled("labels"))
+    results["bad sender"] = error_of(
+        jaxce.graph.send_u_recv,
+        arrays["nodes"],
+        spoiled("senders"),
+        arrays["receivers"],
+        out_size=NODES,
+    )
+    results["traced bad label"] = float(jax.jit(mean)(logits, spoiled("labels")))
+    results["eager"] = shards(
+        mean(arrays["logits"], arrays["labels"], weights=arrays["weights"], **LOSS_NAMES)
+    )
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("axis_type")
+    parser.add_argument("--coordinator")
+    parser.add_argument("--processes", type=int)
+    parser.add_argument("--process-id", type=int)
+    args = parser.parse_args()
+    faulthandler.dump_traceback_later(400, exit=True)  # A hang fails, and says where.
+    jax.config.update("jax_num_cpu_devices", 4 // args.processes)
+    processes.join(args.coordinator, args.processes, args.process_id)
+    # With two processes the class axis crosses them, and with four both axes do.
+    grid = np.array(jax.devices()).reshape(2, 2).T
+    mesh = jax.sharding.Mesh(grid, ("data", "model"), (AxisType[args.axis_type],) * 2)
+    with jax.set_mesh(mesh):
+        results = run(auto=args.axis_type == "Auto")
+    (args.folder / f"{args.process_id}.pickle").write_bytes(pickle.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
