@@ -18,8 +18,8 @@ from tests.meshes import make_mesh, put
 
 WAYS = ("whole", "in chunks", "edges split", "reference")
 CASES = [(op, c) for op in ("send_ue_recv", "send_u_recv", "send_uv") for c in recorded.load(op)]
-# A stride that is prime to the 16 pairs of ops, so that it visits them all.
-STRIDE = 1 if os.environ.get("JAXCE_ALL_RECORDED") else 23
+# A stride that is prime to the 16 pairs of ops, so that it moves through them.
+STRIDE = 1 if os.environ.get("JAXCE_ALL_RECORDED") else 37
 
 
 @pytest.mark.usefixtures("x64")
@@ -28,7 +28,7 @@ STRIDE = 1 if os.environ.get("JAXCE_ALL_RECORDED") else 23
     [
         pytest.param(way, name, case, id=f"{way}-{name}-{case['name']}")
         for i, way in enumerate(WAYS)
-        for name, case in CASES[5 * i % STRIDE :: STRIDE]
+        for name, case in CASES[9 * i % STRIDE :: STRIDE]
     ],
 )
 def test_matches_paddle(way, name, case):

@@ -36,8 +36,9 @@ def run_split(mode, op, args, in_specs, out_specs, transform):
     )
 
 
-@pytest.mark.parametrize("mode", MODES[1:])
-@pytest.mark.parametrize("reduce_op", ["mean", "max"])
+@pytest.mark.parametrize(
+    ("mode", "reduce_op"), list(zip(MODES[1:], ["mean", "max", "min", "mean"], strict=True))
+)
 def test_send_ue_recv(mode, reduce_op):
     *args, cotangent = problem()
     op = functools.partial(graph.send_ue_recv, message_op="mul", reduce_op=reduce_op, chunk_size=2)

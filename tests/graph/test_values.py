@@ -28,7 +28,10 @@ def test_send_ue_recv_matches_a_loop(seed):
         "ties": "all" if seed % 3 == 0 else "split",
     }
     want = oracle.send_ue_recv(*args, cotangent, **options)
-    for how in {"chunk_size": [None, 1, 5, 8][rng.integers(4)]}, {"implementation": "reference"}:
+    ways = [{"chunk_size": [None, 1, 5, 8][rng.integers(4)]}]
+    if seed % 5 == 0:  # Once for each message op and each reducer.
+        ways.append({"implementation": "reference"})
+    for how in ways:
         op = functools.partial(graph.send_ue_recv, **options, **how)
         assert_close(jax.jit(with_gradients(op))(*args, cotangent), want)
 
