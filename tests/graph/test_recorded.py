@@ -4,6 +4,7 @@ Compiling all 300 cases in every way takes minutes, so each way gets its own spr
 JAXCE_ALL_RECORDED=1 runs the lot.
 """
 
+import contextlib
 import functools
 import os
 
@@ -54,7 +55,9 @@ def test_matches_paddle(way, name, case):
             )
 
     op = with_gradients(functools.partial(getattr(graph, name), **options), len(features))
-    got = list(jax.device_get(jax.jit(op)(*args.values())))
+    # With no edges, jit drops the split operands and could not tell the devices from the others.
+    with jax.set_mesh(make_mesh()) if way == "edges split" else contextlib.nullcontext():
+        got = list(jax.device_get(jax.jit(op)(*args.values())))
 
     if name != "send_u_recv":
         per_edge = 0 if name == "send_uv" else 2
