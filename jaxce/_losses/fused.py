@@ -95,7 +95,14 @@ class Fused:
         )
 
         def tiling(platform: str) -> Tiling:
-            tiling = default_tiling(platform, tokens, features, classes, self.chunk_size)
+            tiling = default_tiling(
+                platform,
+                tokens,
+                features,
+                classes,
+                self.chunk_size,
+                holds_rows=method is _Head.stats_and_gradients,
+            )
             return tiling if whole or placement.axes(CLASSES) else tiling._replace(classes=classes)
 
         @functools.cache

@@ -65,17 +65,17 @@ def _definition(logits: jax.Array, terms: Terms, settings: Settings) -> Results:
     weights = jnp.where(kept, 1 if terms.weights is None else terms.weights, 0).astype(x.dtype)
     if terms.soft:
         target = jnp.where(kept[..., None], terms.labels[..., :real], 0).astype(x.dtype)
-        counted, poison = weights, jnp.ones_like(weights)
+        counted = weights
     else:
         target = jax.nn.one_hot(terms.labels, real, dtype=x.dtype)
         bad = kept & (terms.labels == OUT_OF_RANGE)
         counted = weights * jnp.where(bad, 1, jnp.sum(class_weights * target, -1))
-        poison = jnp.where(bad, jnp.nan, jnp.ones_like(weights))
+        target = jnp.where(bad[..., None], jnp.nan, target)
     smoothing = 0 if terms.label_smoothing is None else terms.label_smoothing
     t = (1 - smoothing) * target + smoothing * per_class(terms.prior, 1 / real)
-    loss = -expectation(class_weights * t, log_softmax * poison[..., None])
+    loss = -expectation(class_weights * t, log_softmax)
     if terms.z_loss is not None:
-        loss += terms.z_loss * poison * logsumexp**2
+        loss += terms.z_loss * logsumexp**2
 
     padding = [(0, 0)] * kept.ndim + [(0, settings.columns - real)]
     entropy = -expectation(jnp.exp(log_softmax), log_softmax)

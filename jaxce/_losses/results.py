@@ -97,6 +97,7 @@ def weigh(loss: jax.Array, label_weight: jax.Array | None, terms: Terms) -> Resu
 
 def reduce(results: Results, settings: Settings) -> Results:
     """Sums over all tokens on all devices what the reduction and the extras need."""
+    results = _tie_to_loss(results)
     loss, total_weight = psum(
         (
             None if settings.reduction == "none" else results.loss.sum(),
@@ -107,9 +108,24 @@ def reduce(results: Results, settings: Settings) -> Results:
     return results._replace(loss=results.loss if loss is None else loss, total_weight=total_weight)
 
 
-def finish(stats: RowStats, terms: Terms, settings: Settings) -> Results:
-    """The results of a softmax loss, all but the softmax itself."""
-    return reduce(token_results(stats, terms, settings), settings)
+def _tie_to_loss(results: Results) -> Results:
+    """Makes `vmap` batch every result when it batches the loss. The compiler removes the selects.
+
+    Otherwise `custom_vjp` would count a shared result's cotangent once for each batch element.
+    """
+    either = results.loss > 0
+
+    def tie(x: jax.Array) -> jax.Array:
+        return jnp.where(either if x.ndim == either.ndim else either[..., None], x, x)
+
+    return jax.tree.map(tie, results._replace(loss=None))._replace(loss=results.loss)
+
+
+def finish(
+    stats: RowStats, terms: Terms, settings: Settings, softmax: jax.Array | None = None
+) -> Results:
+    """The results of a softmax loss."""
+    return reduce(token_results(stats, terms, settings)._replace(softmax=softmax), settings)
 
 
 def finish_gradient(

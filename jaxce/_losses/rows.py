@@ -74,7 +74,12 @@ def row_sums(
     target = mass = jnp.zeros_like(peak)
     label_weight = None
     if (t := _spread_target(s, terms, settings)) is not None:
-        target, mass = _times(t, s).sum(-1), mass + t.sum(-1)
+        mass += t.sum(-1)
+        if terms.soft or terms.prior is not None or terms.class_weights is not None:
+            target = _times(t, s).sum(-1)
+        else:  # Uniform, so that the factor can leave the sum, which a CPU then need not store.
+            total = mask_padding(s, 0, terms, settings).sum(-1)
+            target = _times(terms.label_smoothing / settings.num_classes, total)
     if not terms.soft:
         # A masked sum would be another pass. A TPU stores whatever it gathers from, so this reads
         # the logits as they came.

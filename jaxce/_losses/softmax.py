@@ -139,10 +139,8 @@ def _softmax_cross_entropy(logits: jax.Array, terms: Terms, settings: Settings, 
 def _forward(settings: Settings, operands: Any, wanted: Any) -> tuple[Results, RowStats]:
     logits, terms = operands
     stats = rows.merge(_local_stats(logits, terms, settings), terms, settings)
-    results = finish(stats, terms, settings)
-    if "softmax" in settings.extras:
-        results = results._replace(softmax=rows.softmax(logits, stats, terms, settings))
-    return results, stats
+    softmax = rows.softmax(logits, stats, terms, settings) if "softmax" in settings.extras else None
+    return finish(stats, terms, settings, softmax), stats
 
 
 def _backward(

@@ -16,11 +16,21 @@ class Tiling(NamedTuple):
 
 
 def default_tiling(
-    platform: str, tokens: int, features: int, classes: int, chunk_size: int | None = None
+    platform: str,
+    tokens: int,
+    features: int,
+    classes: int,
+    chunk_size: int | None = None,
+    *,
+    holds_rows: bool = True,
 ) -> Tiling:
-    """The fused loss's tiling for one device's share of the work, on "cpu", "gpu" or "tpu"."""
+    """The fused loss's tiling for one device's share of the work, on "cpu", "gpu" or "tpu".
+
+    `holds_rows` says that a chunk's logits are kept whole, rather than formed again tile by tile.
+    """
     if platform == "cpu":
-        chunk = _even_chunk(tokens, chunk_size or max(256, 2**23 // classes), 8)
+        limit = chunk_size or max(256 if holds_rows else 1024, 2**23 // classes)
+        chunk = _even_chunk(tokens, limit, 8)
         # A tile's logits and their gradient stay in the cache between products.
         return Tiling(chunk, min(classes, max(128, 2**19 // max(chunk, 256) // 128 * 128)))
     # Each chunk reads and writes the float32 kernel gradient, which 2,048 tokens' products hide.

@@ -58,7 +58,8 @@ def launch_with_vjp(
     """Launches `forward`, with a `custom_vjp` around it that launches `backward`.
 
     Both are per-shard code, and must themselves be differentiable for second derivatives to work.
-    `wanted` is `operands` with a bool for each array: whether its gradient is asked for.
+    `wanted` is `operands` with a bool for each array: whether its gradient is asked for. Every
+    floating result must depend on every operand, or `vmap` miscounts the cotangents.
 
     Args:
       placement: Where to run.

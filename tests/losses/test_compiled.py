@@ -1,0 +1,136 @@
+"""What the losses compile to: collectives, matrix products, memory and saved arrays."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType
+
+import jaxce
+from tests.meshes import make_mesh
+
+TOKENS, FEATURES, CLASSES = 512, 24, 4096
+each_kind = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+NAMES = {"class_axis_name": "model", "batch_axis_name": "data"}
+
+
+def compile_step(loss, mesh, *operands, dtype="float32"):
+    """Value and gradient of `loss(*floats, labels)`. Each operand is a shape and a spec."""
+    dtypes = [dtype] * (len(operands) - 1) + ["int32"]
+    args = [
+        jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
+        for (shape, spec), dtype in zip(operands, dtypes, strict=True)
+    ]
+    with jax.set_mesh(mesh):
+        return jax.jit(jax.value_and_grad(loss, range(len(args) - 1))).lower(*args).compile()
+
+
+def head(tokens=TOKENS, classes=CLASSES, kernel=P(None, "model")):  # noqa: B008
+    return ((tokens, FEATURES), P("data")), ((FEATURES, classes), kernel), ((tokens,), P("data"))
+
+
+@each_kind
+@pytest.mark.parametrize("shape", [(1, 8), (2, 4)])
+def test_the_logits_loss_makes_two_all_reduces_and_one_for_the_batch(kind, shape):
+    options = {"label_smoothing": 0.1, "z_loss": 1e-4, "class_weights": np.ones(CLASSES)}
+    loss = functools.partial(jaxce.softmax_cross_entropy, reduction="mean", **options, **NAMES)
+    operands = ((TOKENS, CLASSES), P("data", "model")), ((TOKENS,), P("data"))
+    found = jaxce.spmd.collectives(compile_step(loss, make_mesh(shape, kind), *operands))
+    per_token = 4 * TOKENS // shape[0]
+    assert {c.kind for c in found} == {"all-reduce"}
+    assert sorted(c.bytes for c in found) == [8] * (shape[0] > 1) + [per_token, 4 * per_token]
+
+
+@each_kind
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("fsdp", [None, "data"])
+def test_the_fused_loss_moves_only_token_statistics_in_its_loops(kind, reduction, fsdp):
+    def loss(*args):
+        return jaxce.linear_cross_entropy(*args, reduction=reduction, chunk_size=64, **NAMES).sum()
+
+    compiled = compile_step(loss, make_mesh(kind=kind), *head(kernel=P(fsdp, "model")))
+    found = jaxce.spmd.collectives(compiled)
+    shard, hidden = 4 * FEATURES * CLASSES // 4, 4 * FEATURES * TOKENS // 2
+    assert sum(c.bytes for c in found if c.in_loop) == (reduction == "mean") * 4 * 4 * 64
+    assert [c.bytes for c in found if c.kind == "all-gather"] == [shard] * bool(fsdp)
+    summed = sum(c.bytes for c in found if c.kind != "all-gather")
+    assert summed <= shard + hidden + 4 * 4 * TOKENS
+
+
+def test_tokens_stay_on_their_devices_when_the_batch_axis_is_not_named():
+    loss = functools.partial(
+        jaxce.linear_cross_entropy, reduction="mean", chunk_size=64, class_axis_name="model"
+    )
+    found = jaxce.spmd.collectives(compile_step(loss, make_mesh(kind=AxisType.Auto), *head()))
+    assert {c.kind for c in found} == {"all-reduce"}
+
+
+@pytest.mark.parametrize(
+    ("options", "argnums", "products"),
+    [
+        ({"reduction": "mean"}, (), 1),
+        ({"reduction": "mean"}, (0,), 2),
+        ({"reduction": "mean", "extras": ("entropy", "prediction"), "z_loss": 1e-4}, (0, 1, 2), 3),
+        ({"reduction": "sum"}, (0, 1, 2, 3), 3),
+        ({"reduction": "none"}, (0,), 3),
+        ({"reduction": "none"}, (0, 1, 2), 4),
+    ],
+)
+def test_matrix_products(options, argnums, products):
+    def loss(hidden, kernel, bias, weights, labels):
+        result = jaxce.linear_cross_entropy(
+            hidden, kernel, labels, bias=bias, weights=weights, chunk_size=8, **options
+        )
+        return (result[0].sum(), result[1]) if "extras" in options else (result.sum(), None)
+
+    args = [jnp.ones(shape) for shape in [(32, 4), (4, 16), 16, 32]] + [jnp.ones(32, int)]
+    function = jax.value_and_grad(loss, argnums, has_aux=True) if argnums else loss
+    assert jax.jit(function).lower(*args).as_text().count("stablehlo.dot_general") == products
+
+
+def test_chunks_of_ignored_tokens_are_skipped(monkeypatch):
+    products, dot = [], jnp.dot
+
+    def counted(*args, **kwargs):
+        jax.debug.callback(lambda: products.append(1))
+        return dot(*args, **kwargs)
+
+    monkeypatch.setattr(jnp, "dot", counted)
+    labels = np.where(np.arange(44) % 4, -100, 0)
+    jaxce.linear_cross_entropy(np.ones((44, 5)), np.ones((5, 7)), labels, chunk_size=4)
+    jax.effects_barrier()
+    assert len(products) == 3  # For 11 kept tokens.
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_the_logits_loss_needs_no_array_of_their_size(dtype, smoothing):
+    loss = functools.partial(
+        jaxce.softmax_cross_entropy, label_smoothing=smoothing, reduction="mean"
+    )
+    operands = ((2048, 32_768), P()), ((2048,), P())
+    memory = compile_step(loss, make_mesh((1, 1)), *operands, dtype=dtype).memory_analysis()
+    assert memory.temp_size_in_bytes <= 0.02 * 4 * 2048 * 32_768
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_fused_loss_grows_with_the_hidden_states_not_the_logits(reduction):
+    def temporaries(tokens):
+        loss = lambda *a: jaxce.linear_cross_entropy(*a, reduction=reduction).sum()  # noqa: E731
+        compiled = compile_step(loss, make_mesh((1, 1)), *head(tokens, 32_768))
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    small = temporaries(4096)
+    assert small <= 4 * 4096 * 32_768 / 8
+    assert temporaries(40_960) - small <= 4 * 4 * 40_960 * FEATURES
+
+
+@pytest.mark.parametrize(
+    ("loss", "allowed"), [(jaxce.softmax_cross_entropy, 1), (jaxce.probability_cross_entropy, 0)]
+)
+def test_nothing_of_the_scores_size_is_saved_but_the_logits(loss, allowed):
+    _, pull = jax.vjp(lambda x: loss(x, np.zeros(8, int)), jnp.ones((8, 64)))
+    assert sum(x.size >= 8 * 64 for x in jax.tree.leaves(pull)) == allowed
