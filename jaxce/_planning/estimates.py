@@ -12,6 +12,7 @@ ROW_SUMS = 3
 """The sums for each token that class shards exchange: of exp(x), of t * x and of the target t."""
 
 _LABEL_BYTES = 4
+_SCRATCH_BYTES = 3 * 2**20  # Row sums work on one or two blocks of 2 MiB.
 
 
 class AllReduce(NamedTuple):
@@ -31,6 +32,7 @@ class Share:
       itemsize: Bytes per element of the hidden states and the kernel.
       batch_shards: How many devices hold the same classes.
       class_shards: How many hold the same tokens.
+      fused: Whether the loss is the fused one.
       chunk: How many tokens have logits at one time: all of them in the unfused loss.
     """
 
@@ -40,6 +42,7 @@ class Share:
     itemsize: int
     batch_shards: int
     class_shards: int
+    fused: bool
     chunk: int
 
     @property
@@ -60,30 +63,42 @@ class Share:
         return self.features * self.classes
 
 
-def all_reduces(share: Share) -> list[AllReduce]:
+def all_reduces(share: Share, hardware: Hardware) -> list[AllReduce]:
     """The collectives of the forward and backward passes."""
     row = share.chunk * share.wide
+    # The gradients of a plain product are narrowed before they cross on a TPU, but not on a GPU.
+    wire = share.itemsize if share.fused or hardware.ring else share.wide
     exchanges = [
         AllReduce(row, share.class_shards, share.trips),  # Each token's largest logit.
         AllReduce(ROW_SUMS * row, share.class_shards, share.trips),
-        AllReduce(share.hidden * share.itemsize, share.class_shards),
-        AllReduce(share.kernel * share.itemsize + 2 * share.wide, share.batch_shards),
+        AllReduce(share.hidden * wire, share.class_shards),
+        AllReduce(
+            share.kernel * wire + 2 * share.wide, share.batch_shards
+        ),  # With the mean's sums.
     ]
     return [exchange for exchange in exchanges if exchange.devices > 1]
 
 
 def memory_bytes(share: Share) -> int:
-    """Arguments, gradients and temporaries."""
-    operands = (share.hidden + share.kernel) * share.itemsize
+    """Arguments, gradients, and the temporaries at the fullest of three moments."""
     logits = share.chunk * share.classes * share.wide
-    # A gradient is wide until it has been summed over chunks and devices.
-    d_hidden, d_kernel = share.hidden * share.wide, share.kernel * share.wide
-    if share.trips > 1:
-        temporaries = logits + d_kernel + d_hidden + share.hidden * share.itemsize
+    hidden, kernel = share.hidden * share.itemsize, share.kernel * share.itemsize
+    wide_hidden, wide_kernel = share.hidden * share.wide, share.kernel * share.wide
+    partial_hidden = wide_hidden if share.class_shards > 1 else 0
+    partial_kernel = wide_kernel if share.batch_shards > 1 else 0
+    if share.trips > 1:  # The tokens in the order of their chunks, and their gradient.
+        carried = hidden + wide_hidden
     else:
-        temporaries = max(logits, d_kernel * (share.batch_shards > 1))
-        temporaries += d_hidden * (share.class_shards > 1)
-    return 2 * operands + share.tokens * _LABEL_BYTES + temporaries
+        carried = partial_hidden + (min(hidden, logits) if share.fused else 0)
+    # The kernel's gradient is formed where the result goes, unless that is narrower.
+    if wide_kernel > kernel:
+        carried += wide_kernel if share.trips > 1 else partial_kernel
+    temporaries = max(
+        logits + min(logits, _SCRATCH_BYTES),  # While the rows are summed.
+        logits + carried,  # While the gradients are formed.
+        partial_hidden + partial_kernel,  # While they are summed over devices.
+    )
+    return 2 * (hidden + kernel) + share.tokens * _LABEL_BYTES + temporaries
 
 
 def seconds(share: Share, hardware: Hardware) -> float:
@@ -98,6 +113,6 @@ def seconds(share: Share, hardware: Hardware) -> float:
     softmax = 3 * logits / hardware.memory_bandwidth
     exchanges = sum(
         trips * all_reduce_seconds(hardware, size, devices)
-        for size, devices, trips in all_reduces(share)
+        for size, devices, trips in all_reduces(share, hardware)
     )
     return products + softmax + exchanges

@@ -161,7 +161,9 @@ def plan(
         platform = "tpu" if chip.ring else "gpu"
         chunk_size = default_tiling(platform, rows, hidden, columns).tokens if fused else None
         chunk = min(chunk_size or rows, rows)
-        share = estimates.Share(rows, hidden, columns, itemsize, batch_shards, class_shards, chunk)
+        share = estimates.Share(
+            rows, hidden, columns, itemsize, batch_shards, class_shards, fused, chunk
+        )
         memory = estimates.memory_bytes(share)
         return Candidate(
             batch_shards=batch_shards,
@@ -170,7 +172,7 @@ def plan(
             padded_classes=columns * class_shards,
             chunk_size=chunk_size,
             memory_bytes=memory,
-            collective_bytes=sum(e.bytes * e.trips for e in estimates.all_reduces(share)),
+            collective_bytes=sum(e.bytes * e.trips for e in estimates.all_reduces(share, chip)),
             estimated_seconds=estimates.seconds(share, chip),
             fits=bool(memory <= chip.memory_bytes),
         )
