@@ -1,4 +1,4 @@
-"""Value and gradient of the fused head, beside optax on `hidden @ kernel` and other fused losses."""
+"""Value and gradient of the fused head, beside optax on `hidden @ kernel` and fused peers."""
 
 import functools
 import importlib.util

@@ -11,15 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxce._slicing import loop_slice
+
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def get_rows(array: jax.Array, start: jax.Array, size: int) -> jax.Array:
     """`array[start : start + size]`."""
-    if array.dtype == jnp.bfloat16:  # Keeps the widening in the loop, where it fuses away.
-        array, start = lax.platform_dependent(
-            (array, start), cpu=lax.optimization_barrier, default=lambda pair: pair
-        )
-    return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
+    return loop_slice(array, start, size)
 
 
 @get_rows.defjvp

@@ -20,9 +20,10 @@ from jaxce._losses.pullback import add, pullback, select
 from jaxce._losses.results import Results, finish, finish_gradient, token_results
 from jaxce._losses.rows import RowStats, Sums
 from jaxce._losses.terms import Settings, Terms
-from jaxce._losses.tiling import Tiling, default_tiling, slicer, sweep
+from jaxce._losses.tiling import Tiling, default_tiling, sweep
 from jaxce._sharding.loss_rules import CLASSES
 from jaxce._sharding.varying import sum_to, vary, varying
+from jaxce._slicing import loop_slice
 
 
 class Operands(NamedTuple):
@@ -141,7 +142,6 @@ class _Head:
         )
         self.classes = self.kernel.shape[1]
         self.tiled = tiling.classes < self.classes
-        self.columns = slicer(self.kernel, 1) if self.tiled else lambda *_: self.kernel
 
     def stats(self) -> RowStats:
         """This shard's row statistics: one product."""
@@ -162,8 +162,9 @@ class _Head:
             return self._chunk_gradients(total, hidden, terms, peak, cotangent)
 
         inputs = self.hidden, self.terms.per_token(), peak, cotangent
-        total, hidden = self.chunks.scan(chunk, self._no_gradients(), inputs, self._no_hidden())
-        return total._replace(hidden=hidden)
+        skipped = self._stored(self._no_hidden())
+        total, hidden = self.chunks.scan(chunk, self._no_gradients(), inputs, skipped)
+        return total._replace(hidden=self._widened(hidden))
 
     def stats_and_gradients(self) -> tuple[RowStats, Operands]:
         """The whole rows' statistics, and this shard's share of the summed loss's gradients."""
@@ -188,9 +189,9 @@ class _Head:
             return total, (stats, hidden)
 
         inputs = self.hidden, self.terms.per_token()
-        skipped = self._no_stats(token_axes), self._no_hidden()
+        skipped = self._no_stats(token_axes), self._stored(self._no_hidden())
         total, (stats, hidden) = self.chunks.scan(chunk, self._no_gradients(), inputs, skipped)
-        return stats, total._replace(hidden=hidden)
+        return stats, total._replace(hidden=self._widened(hidden))
 
     @jax.named_scope("row_stats")
     def _chunk_stats(self, hidden: jax.Array, terms: Terms) -> tuple[RowStats, Any]:
@@ -234,7 +235,7 @@ class _Head:
             )
             d_hidden, d_kernel, d_bias = total[:3]
             if wanted.hidden:
-                d_hidden += self._dot(narrow, self.columns(start, size).T)
+                d_hidden += self._dot(narrow, self._columns(start, size).T)
             if wanted.kernel:
                 d_kernel = _add_columns(d_kernel, self._dot(transposed, narrow), start)
             if wanted.bias:
@@ -243,10 +244,24 @@ class _Head:
 
         total = total._replace(hidden=self._no_hidden())
         total, _ = sweep(tile, total, self.classes, self.tiling.classes, logits)
-        return total._replace(hidden=None), total.hidden
+        return total._replace(hidden=None), self._stored(total.hidden)
+
+    def _stored(self, d_hidden: jax.Array | None) -> jax.Array | None:
+        """Lets a finished hidden gradient wait out the loop in the bfloat16 that made it.
+
+        Not where classes are tiled, on CPU, which would convert the whole stack in every step.
+        """
+        narrows = self.hidden.dtype == jnp.bfloat16 and self.chunks.count > 1 and not self.tiled
+        return d_hidden.astype(jnp.bfloat16) if narrows and d_hidden is not None else d_hidden
+
+    def _widened(self, d_hidden: jax.Array | None) -> jax.Array | None:
+        return None if d_hidden is None else d_hidden.astype(self.settings.dtype)
+
+    def _columns(self, start: Any, size: int) -> jax.Array:
+        return loop_slice(self.kernel, start, size, 1) if self.tiled else self.kernel
 
     def _logits(self, hidden: jax.Array, start: Any, size: int) -> jax.Array:
-        logits = self._dot(hidden, self.columns(start, size))
+        logits = self._dot(hidden, self._columns(start, size))
         if self.bias is None:
             return logits
         return logits + lax.dynamic_slice_in_dim(self.bias, start, size)[None]

@@ -16,12 +16,13 @@ from jaxce._losses.pullback import add, pullback
 from jaxce._losses.results import EXTRAS, Results, deliver, finish, finish_gradient, result_dims
 from jaxce._losses.rows import RowStats
 from jaxce._losses.terms import Settings, Terms, prepare, term_dims
-from jaxce._losses.tiling import slicer, sweep
+from jaxce._losses.tiling import sweep
 from jaxce._sharding import loss_rules
 from jaxce._sharding.launch import launch_with_vjp
 from jaxce._sharding.loss_rules import CLASSES
 from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName
 from jaxce._sharding.varying import vary, varying
+from jaxce._slicing import loop_slice
 
 _CPU_BLOCK = 2**19  # Logits in one block of rows: 2 MiB in float32.
 
@@ -184,10 +185,9 @@ def _local_stats(logits: jax.Array, terms: Terms, settings: Settings) -> RowStat
         flat = jax.tree.map(
             lambda x: x.reshape(count, *x.shape[terms.kept.ndim :]), (logits, terms.per_token())
         )
-        slicers = jax.tree.map(lambda x: slicer(x, 0), flat)
 
         def block(_: None, start: jax.Array, size: int, __: None) -> tuple[None, RowStats]:
-            logits, per_token = jax.tree.map(lambda take: take(start, size), slicers)
+            logits, per_token = jax.tree.map(lambda x: loop_slice(x, start, size), flat)
             return None, of_rows(logits, terms.for_tokens(per_token))
 
         _, parts = sweep(block, None, count, max(2, _CPU_BLOCK // logits.shape[-1]))

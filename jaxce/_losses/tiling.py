@@ -9,7 +9,7 @@ from jax import lax
 
 
 class Tiling(NamedTuple):
-    """The fused loss holds the logits of `tokens` rows, and works on `classes` columns at a time."""
+    """The fused loss takes `tokens` rows at a time, and of those `classes` columns at a time."""
 
     tokens: int
     classes: int
@@ -68,26 +68,3 @@ def sweep(
     if rest:
         carry, last = body(carry, steps * size, rest, inputs[1])
     return carry, (stacked, last)
-
-
-def slicer(array: jax.Array, axis: int) -> Callable[[Any, int], jax.Array]:
-    """Returns `take(start, size)`, for a loop on CPU to slice `array` with.
-
-    XLA's CPU back end slices bfloat16 by converting the whole array to float32 first, on some
-    versions in every step. It slices the same bits as integers directly.
-    """
-    if array.dtype != jnp.bfloat16:
-        return lambda start, size: lax.dynamic_slice_in_dim(array, start, size, axis)
-    bits = lax.bitcast_convert_type(array, jnp.uint16)
-    return lambda start, size: _widen(
-        *(lax.dynamic_slice_in_dim(x, start, size, axis) for x in (bits, array))
-    )
-
-
-@jax.custom_jvp
-def _widen(bits: jax.Array, value: jax.Array) -> jax.Array:
-    """`value` as float32, computed from its `bits`."""
-    return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
-
-
-_widen.defjvps(None, lambda tangent, *_: tangent.astype(jnp.float32))

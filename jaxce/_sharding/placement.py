@@ -109,7 +109,7 @@ class Placement:
                 )
 
     def check_sharded(self, dim: str, name: str, operand: Any) -> None:
-        """Raises if an operand is the same on devices that should hold different shards of `dim`."""
+        """Raises if an operand is not a shard of `dim` along each of its manual axes."""
         typed = varying(lax.axis_index(self.manual_axes(dim))) if self.manual_axes(dim) else ()
         if axes := tuple(a for a in sorted(typed) if a not in varying(operand)):
             raise ValueError(
