@@ -87,7 +87,7 @@ def memory_bytes(share: Share) -> int:
     partial_hidden = wide_hidden if share.class_shards > 1 else 0
     partial_kernel = wide_kernel if share.batch_shards > 1 else 0
     if share.trips > 1:  # The tokens in the order of their chunks, and their gradient.
-        carried = hidden + wide_hidden
+        carried = 2 * hidden
     else:
         carried = partial_hidden + (min(hidden, logits) if share.fused else 0)
     # The kernel's gradient is formed where the result goes, unless that is narrower.
