@@ -14,8 +14,6 @@ AnyArray: TypeAlias = jax.Array | np.ndarray
 
 def as_array(name: str, value: ArrayLike) -> AnyArray:
     """Makes `value` an array. Host data stays on the host, where int64 can still be checked."""
-    if isinstance(value, jax.Array):
-        return value
     try:
         on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
         array = jnp.asarray(value) if on_device else np.asarray(value)
@@ -24,7 +22,18 @@ def as_array(name: str, value: ArrayLike) -> AnyArray:
     if not (is_floating(array) or is_integer(array) or array.dtype == bool):
         got = type(value).__name__ if array.dtype == object else f"dtype {array.dtype}"
         raise TypeError(f"{name} must be an array of real numbers, got {got}.")
+    if on_device and ((spec := jax.typeof(array).sharding.spec).reduced or spec.unreduced):
+        raise ValueError(
+            f"{name} has the spec {spec}, but jaxce takes no reduced or unreduced arrays. "
+            "Give it a plain spec with jax.sharding.reshard."
+        )
     return array
+
+
+def as_indices(name: str, value: ArrayLike) -> AnyArray:
+    """Like `as_array`, but an empty list, which has no dtype of its own, counts as integers."""
+    array = as_array(name, value)
+    return array.astype(np.int32) if isinstance(value, Sequence) and not array.size else array
 
 
 def as_floating(name: str, value: ArrayLike) -> AnyArray:
@@ -76,6 +85,17 @@ def concrete(array: AnyArray) -> AnyArray | None:
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return array
     return np.asarray(array)
+
+
+def in_range(index: AnyArray, size: int) -> AnyArray:
+    """Whether `0 <= index < size`, also where the index's dtype cannot hold `size`."""
+    return (index >= 0) & (index < size) if size <= jnp.iinfo(index.dtype).max else index >= 0
+
+
+def culprit(index: AnyArray, bad: AnyArray) -> int:
+    """One of the concrete `index` values that are `bad`, found without gathering the array."""
+    values = index * bad.astype(index.dtype)
+    return min(int(values.min()), 0) or int(values.max())
 
 
 def is_floating(array: Any) -> bool:

@@ -9,14 +9,14 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxce._arguments import ArrayLike, accumulator_dtype, as_floating, as_int
-from jaxce._losses.linear import linear_cross_entropy
+from jaxce._losses.linear import linear_cross_entropy, product_dtype
 from jaxce._losses.options import positive
 from jaxce._losses.rows import shape_logits
 from jaxce._sharding import loss_rules
 from jaxce._sharding.launch import distribute
 from jaxce._sharding.loss_rules import CLASSES
 from jaxce._sharding.merge import Rule, as_axes
-from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName, Placement, place
+from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName, Placement, has_mesh, place
 from jaxce._sharding.varying import varying
 
 Initializer = Callable[..., Any]
@@ -64,7 +64,7 @@ def create(head: Head, init: Initializer, key: jax.Array, *features: int) -> Any
         return jax.tree.map(lambda x: jnp.pad(x, widths), value)
 
     names = axis_names(head, len(shape))
-    if names is None or not _has_mesh():
+    if names is None or not has_mesh():
         return jax.jit(draw)(key)
     rule = Rule({"kernel": (jax.ShapeDtypeStruct(shape, head.param_dtype), P(*dims))}, ())
     arguments = {"class_axis_name": (head.class_axis_name, [CLASSES])}
@@ -87,13 +87,12 @@ def loss(
     options: dict[str, Any],
 ) -> Any:
     """`linear_cross_entropy`, with the head's fields as defaults for the options."""
-    mesh = options.get("mesh")
-    hidden, kernel, _, _ = _operands(head, hidden, kernel, mesh)
-    fields: dict[str, Any] = {"dtype": head.dtype, "precision": head.precision}
-    if mesh is not None or _has_mesh(hidden, kernel):
-        fields |= {"class_axis_name": head.class_axis_name, "batch_axis_name": head.batch_axis_name}
+    if own := sorted(options.keys() & {"bias", "num_classes"}):
+        raise TypeError(f"{own[0]} belongs to the head, so a call cannot pass it. Leave it out.")
+    options = _defaults(head, options.get("mesh"), hidden, kernel) | options
+    hidden, kernel, _, _ = _operands(head, hidden, kernel, options)
     return linear_cross_entropy(
-        hidden, kernel, labels, bias=bias, num_classes=head.num_classes, **(fields | options)
+        hidden, kernel, labels, bias=bias, num_classes=head.num_classes, **options
     )
 
 
@@ -106,8 +105,10 @@ def logits(
     temperature: jax.typing.ArrayLike,
 ) -> jax.Array:
     """The logits that `loss` never holds, with the padding at `-inf`."""
-    hidden, kernel, rule, placement = _operands(head, hidden, kernel, None)
-    dtype = jnp.result_type(hidden, kernel) if head.dtype is None else head.dtype
+    hidden, kernel, rule, placement = _operands(
+        head, hidden, kernel, _defaults(head, None, hidden, kernel)
+    )
+    dtype = product_dtype(head.dtype, hidden, kernel)
     hidden, kernel, bias = distribute(
         placement,
         (jnp.asarray(hidden, dtype), jnp.asarray(kernel, dtype), bias),
@@ -118,7 +119,8 @@ def logits(
     )
     if bias is not None:
         x += lax.broadcast_to_rank(bias.astype(x.dtype), x.ndim)
-    x = shape_logits(x, positive("soft_cap", soft_cap), positive("temperature", temperature))
+    scalars = positive("soft_cap", soft_cap), positive("temperature", temperature)
+    x = shape_logits(x, *(None if scalar is None else scalar.astype(x.dtype) for scalar in scalars))
     columns = placement.offset(CLASSES, x.shape[-1]) + jnp.arange(x.shape[-1])
     return jnp.where(lax.broadcast_to_rank(columns < head.num_classes, x.ndim), x, -jnp.inf)
 
@@ -131,8 +133,16 @@ def features(hidden: ArrayLike) -> int:
     return shape[-1]
 
 
+def _defaults(head: Head, mesh: AnyMesh | None, *operands: Any) -> dict[str, Any]:
+    """The fields as options. Without a mesh the axis names are only metadata, as Flax's are."""
+    fields: dict[str, Any] = {"dtype": head.dtype, "precision": head.precision}
+    if mesh is not None or has_mesh(operands):
+        fields |= {"class_axis_name": head.class_axis_name, "batch_axis_name": head.batch_axis_name}
+    return fields
+
+
 def _operands(
-    head: Head, hidden: ArrayLike, kernel: jax.Array, mesh: AnyMesh | None
+    head: Head, hidden: ArrayLike, kernel: jax.Array, options: dict[str, Any]
 ) -> tuple[Any, jax.Array, Rule, Placement]:
     """Checks the kernel against the head, and works out where the product will run."""
     hidden = as_floating("hidden", hidden)
@@ -142,8 +152,8 @@ def _operands(
         kernel = lax.all_gather(kernel, shards, tiled=True)
     labels = jax.ShapeDtypeStruct(hidden.shape[:-1], jnp.int32)
     rule = loss_rules.linear_cross_entropy(hidden, kernel, labels)
-    name = head.class_axis_name if mesh is not None or _has_mesh(hidden, kernel) else None
-    placement = place(rule, {"class_axis_name": (name, [CLASSES])}, mesh, communicates=())
+    names = {"class_axis_name": (options.get("class_axis_name"), [CLASSES])}
+    placement = place(rule, names, options.get("mesh"), communicates=())
     _check_classes(head, placement, kernel.shape[1])
     return hidden, kernel, rule, placement
 
@@ -158,12 +168,6 @@ def _check_classes(head: Head, placement: Placement, columns: int) -> None:
         )
     fix = f"Set pad_to_multiple_of to a multiple of {placement.shards(CLASSES)}."
     placement.check_divides("kernel", CLASSES, columns, fix)
-
-
-def _has_mesh(*arrays: Any) -> bool:
-    """Without a mesh a head's axis names are only metadata, as Flax's own annotations are."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    return not all(mesh.empty for mesh in meshes)
 
 
 def _split_result(function: Callable[..., Any], spec: P, mesh: AnyMesh) -> Callable[..., Any]:

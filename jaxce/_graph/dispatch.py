@@ -16,15 +16,18 @@ from jaxce._arguments import (
     as_array,
     as_choice,
     as_implementation,
+    as_indices,
     as_int,
     concrete,
+    culprit,
+    in_range,
     is_integer,
 )
 from jaxce._graph import reference
 from jaxce._graph.messages import Features, Message
 from jaxce._graph.per_edge import Messages, Softmax
 from jaxce._graph.reducers import Extreme, Total
-from jaxce._graph.sweep import At, Edges, in_range
+from jaxce._graph.sweep import At, Edges
 from jaxce._sharding.graph_rules import EDGES, over_edges
 from jaxce._sharding.launch import distribute, gather, launch_with_vjp
 from jaxce._sharding.merge import Dims
@@ -176,11 +179,9 @@ def _kernel(call: _Call) -> Total | Extreme | Softmax | Messages:
 
 
 def _as_index(name: str, value: ArrayLike) -> AnyArray:
-    index = as_array(name, value)
+    index = as_indices(name, value)
     if is_integer(index):
         return index
-    if index.size == 0:  # An empty list has no dtype of its own.
-        return index.astype(np.int32)
     raise TypeError(
         f"{name} must hold integer node ids, got dtype {index.dtype}. Cast it with .astype(int)."
     )
@@ -199,10 +200,9 @@ def _check_senders(senders: AnyArray, receivers: AnyArray, rows: int, out_size: 
         return
     bad = in_range(known_receivers, out_size) & ~in_range(known_senders, rows)
     if bad.any():
-        culprits = known_senders * bad.astype(known_senders.dtype)
         raise ValueError(
             f"senders must be in [0, {rows}), the rows of x, got "
-            f"{min(int(culprits.min()), 0) or int(culprits.max())}. "
+            f"{culprit(known_senders, bad)}. "
             "To mark an edge as padding, give it receiver -1."
         )
 

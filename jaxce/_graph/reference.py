@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxce._arguments import is_floating
+from jaxce._arguments import in_range, is_floating
 from jaxce._graph.messages import Message
-from jaxce._graph.sweep import At, Edges, in_range
+from jaxce._graph.sweep import At, Edges
 
 _OPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 

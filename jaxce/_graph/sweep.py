@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxce._arguments import AnyArray
+from jaxce._arguments import in_range
 from jaxce._graph.rows import fill_rows, get_rows
 from jaxce._sharding.merge import Axes
 from jaxce._sharding.varying import psum, vary, varying
@@ -63,11 +63,6 @@ class Edges:
 
 Input = tuple[At, jax.Array]
 Combine = Literal["add", "min", "max"]
-
-
-def in_range(index: AnyArray, size: int) -> AnyArray:
-    """Whether `0 <= index < size`, also where the index's dtype cannot hold `size`."""
-    return (index >= 0) & (index < size) if size <= jnp.iinfo(index.dtype).max else index >= 0
 
 
 def sweep(

@@ -86,7 +86,7 @@ class Fused:
     ) -> Any:
         """Calls a method of `_Head`, tiled for the platform that is being compiled for."""
         placement = self.settings.placement
-        tokens, (features, classes) = operands.terms.kept.size, operands.kernel.shape
+        tokens, classes = operands.terms.kept.size, operands.kernel.shape[1]
         # Sorting or slicing along an axis that the compiler has split would move data.
         whole = not placement.left_to_compiler
         pack = (
@@ -95,15 +95,10 @@ class Fused:
             or bool(placement.split_axes(*self.settings.tokens))
         )
 
+        holds = method is _Head.stats_and_gradients
+
         def tiling(platform: str) -> Tiling:
-            tiling = default_tiling(
-                platform,
-                tokens,
-                features,
-                classes,
-                self.chunk_size,
-                holds_rows=method is _Head.stats_and_gradients,
-            )
+            tiling = default_tiling(platform, tokens, classes, self.chunk_size, holds_rows=holds)
             return tiling if whole or placement.axes(CLASSES) else tiling._replace(classes=classes)
 
         @functools.cache
@@ -224,7 +219,7 @@ class _Head:
             logits = self._logits(hidden, start, size) if logits is None else logits
             own = terms.for_classes(start, size)
             d_logits = rows.logits_gradient(logits, peak, cotangent, own, settings, live)
-            narrow = d_logits.astype(hidden.dtype)
+            narrow, unit = _narrow(d_logits, hidden.dtype)
             (d_terms,) = pullback(
                 lambda terms: rows.row_sums(
                     logits, peak, terms.for_classes(start, size), settings, live
@@ -235,9 +230,9 @@ class _Head:
             )
             d_hidden, d_kernel, d_bias = total[:3]
             if wanted.hidden:
-                d_hidden += self._dot(narrow, self._columns(start, size).T)
+                d_hidden += unit * self._dot(narrow, self._columns(start, size).T)
             if wanted.kernel:
-                d_kernel = _add_columns(d_kernel, self._dot(transposed, narrow), start)
+                d_kernel = _add_columns(d_kernel, unit * self._dot(transposed, narrow), start)
             if wanted.bias:
                 d_bias = _add_columns(d_bias, d_logits.sum(0), start)
             return Operands(d_hidden, d_kernel, d_bias, add(total.terms, d_terms)), None
@@ -283,6 +278,18 @@ class _Head:
         operands = Operands(self.hidden, self.kernel, self.bias, self.terms)
         chosen = select(operands, self.wanted._replace(hidden=False))
         return jax.tree.map(lambda x: self._zeros(x.shape), chosen)
+
+
+def _narrow(gradient: jax.Array, dtype: Any) -> tuple[jax.Array, Any]:
+    """`gradient` in `dtype`, and the unit that it is then measured in.
+
+    A caller's loss scale arrives too late to keep it inside the short range of float16.
+    """
+    if jnp.finfo(dtype).minexp <= jnp.finfo(jnp.float32).minexp:
+        return gradient.astype(dtype), 1
+    largest = jnp.nanmax(jnp.abs(lax.stop_gradient(gradient)), initial=2.0**-64)
+    unit = largest / 2.0 ** (jnp.finfo(dtype).maxexp - 2)
+    return (gradient / unit).astype(dtype), unit
 
 
 def _add_columns(total: jax.Array, part: jax.Array, start: Any) -> jax.Array:

@@ -15,9 +15,9 @@ from jaxce._arguments import (
     AnyArray,
     ArrayLike,
     accumulator_dtype,
-    as_array,
     as_floating,
     as_implementation,
+    as_indices,
     as_int,
 )
 from jaxce._losses import reference
@@ -90,7 +90,7 @@ def linear_cross_entropy(
     """
     hidden, kernel = as_floating("hidden", hidden), as_floating("kernel", kernel)
     terms, settings = check_call(
-        loss_rules.linear_cross_entropy(hidden, kernel, as_array("labels", labels)),
+        loss_rules.linear_cross_entropy(hidden, kernel, as_indices("labels", labels)),
         Terms(None, weights, class_weights, prior, label_smoothing, z_loss, soft_cap, temperature),
         dtype=accumulator_dtype(hidden.dtype, kernel.dtype),
         ignore_index=ignore_index,
@@ -100,10 +100,11 @@ def linear_cross_entropy(
         class_axis_name=class_axis_name,
         batch_axis_name=batch_axis_name,
         mesh=mesh,
+        others=bias,
     )
     settings.placement.check_replicated(CLASSES, hidden=hidden)
     operands = Operands(hidden, kernel, _check_bias(bias, kernel), terms)
-    dtype = _product_dtype(dtype, hidden, kernel)
+    dtype = product_dtype(dtype, hidden, kernel)
     if chunk_size is not None:
         chunk_size = as_int("chunk_size", chunk_size, minimum=1)
     if isinstance(precision, list):
@@ -153,13 +154,19 @@ def _check_bias(value: ArrayLike | None, kernel: AnyArray) -> AnyArray | None:
     return bias
 
 
-def _product_dtype(
+def product_dtype(
     dtype: jax.typing.DTypeLike | None, hidden: AnyArray, kernel: AnyArray
 ) -> np.dtype:
-    if dtype is None:
-        dtype = jnp.promote_types(hidden.dtype, kernel.dtype)
+    """The dtype in which `hidden` and `kernel` enter the products."""
+    try:
+        dtype = jnp.promote_types(hidden.dtype, kernel.dtype) if dtype is None else jnp.dtype(dtype)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"dtype={dtype!r} gives no dtype for hidden of {hidden.dtype} and kernel of "
+            f"{kernel.dtype}. Pass a floating one, such as dtype=jnp.bfloat16."
+        ) from None
     if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"dtype must be floating, such as jnp.bfloat16, got {jnp.dtype(dtype)}.")
+        raise TypeError(f"dtype must be floating, such as jnp.bfloat16, got {dtype}.")
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 

@@ -8,7 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxce._arguments import AnyArray, ArrayLike, as_array, as_choice, as_int, concrete, is_floating
+from jaxce._arguments import (
+    AnyArray,
+    ArrayLike,
+    as_array,
+    as_choice,
+    as_int,
+    concrete,
+    culprit,
+    in_range,
+    is_floating,
+)
 from jaxce._losses.terms import IGNORED, OUT_OF_RANGE, Settings, Terms, is_local
 from jaxce._sharding.loss_rules import CLASSES, token_dims
 from jaxce._sharding.merge import Rule
@@ -27,6 +37,7 @@ def check_call(
     class_axis_name: AxisName,
     batch_axis_name: BatchAxisName,
     mesh: AnyMesh | None,
+    others: Any = (),
 ) -> tuple[Terms, Settings]:
     """Checks a loss's options against the operands of its `rule`, and places the call."""
     reduction = as_choice("reduction", reduction, ("none", "sum", "mean"))
@@ -37,13 +48,11 @@ def check_call(
     sums_tokens = reduction != "none" or "total_weight" in extras
     placement = place(
         rule,
-        {
-            "class_axis_name": (class_axis_name, [CLASSES]),
-            "batch_axis_name": (batch_axis_name, tokens),
-        },
+        axis_names(class_axis_name, batch_axis_name, tokens),
         mesh,
         communicates=(CLASSES, *tokens) if sums_tokens else (CLASSES,),
         pads=tokens,
+        others=(given, others),
     )
     columns, num_classes = check_classes(rule, placement, num_classes)
     settings = Settings(
@@ -63,8 +72,15 @@ def check_call(
         placement.check_replicated(CLASSES, labels=labels)
         labels = _check_labels(labels, weights, ignore_index, settings)
     class_weights = _check_per_class("class_weights", given.class_weights, settings)
+    if class_weights is not None and not is_floating(labels):
+        _check_summable("class_weights", class_weights, settings, real=num_classes)
     prior = _check_per_class("prior", given.prior, settings)
     return Terms(labels, weights, class_weights, prior, **scalars), settings
+
+
+def axis_names(classes: AxisName, batch: BatchAxisName, tokens: tuple[str, ...]) -> dict[str, Any]:
+    """The `names` argument of `place`."""
+    return {"class_axis_name": (classes, [CLASSES]), "batch_axis_name": (batch, tokens)}
 
 
 def check_classes(rule: Rule, placement: Placement, num_classes: int | None) -> tuple[int, int]:
@@ -145,21 +161,28 @@ def _check_weights(value: ArrayLike | None, rule: Rule, settings: Settings) -> A
             f"{weights.shape}. Keep every token axis, as in weights[:, None]; for a weight on each "
             "class, pass class_weights."
         )
-    if (
-        settings.reduction == "mean"
-        and (known := concrete(weights)) is not None
-        and (known < 0).any()
-    ):
-        raise ValueError(
-            f"weights must not be negative under reduction='mean', which divides by their sum, "
-            f"got {known.min()}. For signed weights, such as advantages, use reduction='sum'."
-        )
+    _check_summable("weights", weights, settings)
     if isinstance(weights, np.ndarray):
         weights = weights.astype(settings.dtype, copy=False)
     if 0 < weights.ndim < len(settings.loss_shape):
         position = tuple(rule.outputs[0]).index(None)
         return weights[(slice(None),) * position + (None,)]
     return weights
+
+
+def _check_summable(
+    name: str, weights: AnyArray, settings: Settings, real: int | None = None
+) -> None:
+    known = concrete(weights) if settings.reduction == "mean" else None
+    if known is None:
+        return
+    if real is not None:  # Padding may hold anything.
+        known = known * (np.arange(known.size) < real).reshape(known.shape)
+    if (known < 0).any():
+        raise ValueError(
+            f"{name} must not be negative under reduction='mean', which divides by their sum, "
+            f"got {known.min()}. For signed weights, such as advantages, use reduction='sum'."
+        )
 
 
 def _check_per_class(name: str, value: ArrayLike | None, settings: Settings) -> AnyArray | None:
@@ -185,10 +208,9 @@ def _check_labels(
     if known is not None and known_weights is not None:
         bad = (_encode(known, ignore_index, classes) == OUT_OF_RANGE) & (known_weights != 0)
         if bad.any():
-            values = known * bad
             raise ValueError(
                 f"labels must be in [0, {classes}) or equal ignore_index={ignore_index}, got "
-                f"{values.min() or values.max()}. To skip such tokens, pass that value as "
+                f"{culprit(known, bad)}. To skip such tokens, pass that value as "
                 "ignore_index or give them weight 0."
             )
     return _encode(labels, ignore_index, classes)
@@ -196,10 +218,9 @@ def _check_labels(
 
 def _encode(labels: AnyArray, ignore_index: int | None, classes: int) -> AnyArray:
     xp: Any = np if isinstance(labels, np.ndarray) else jnp
+    ids = xp.where(in_range(labels, classes), labels.astype(np.int32), OUT_OF_RANGE)
     # A Python integer beyond the dtype's range would wrap: -100 equals uint8 156.
     limits = jnp.iinfo(labels.dtype)
-    in_range = (labels >= 0) & (labels <= min(classes - 1, limits.max))
-    ids = xp.where(in_range, labels.astype(np.int32), OUT_OF_RANGE)
     if ignore_index is None or not limits.min <= ignore_index <= limits.max:
         return ids
     return xp.where(labels == labels.dtype.type(ignore_index), IGNORED, ids)

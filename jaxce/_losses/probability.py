@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jaxce._arguments import ArrayLike, accumulator_dtype, as_array, as_floating
+from jaxce._arguments import ArrayLike, accumulator_dtype, as_floating, as_indices
 from jaxce._losses import rows
 from jaxce._losses.options import check_call
 from jaxce._losses.pullback import add, pullback
@@ -57,7 +57,7 @@ def probability_cross_entropy(
     """
     probs = as_floating("probs", probs)
     terms, settings = check_call(
-        loss_rules.cross_entropy(probs, as_array("labels", labels), -1, "probs"),
+        loss_rules.cross_entropy(probs, as_indices("labels", labels), -1, "probs"),
         Terms(weights=weights),
         dtype=accumulator_dtype(probs.dtype),
         ignore_index=ignore_index,

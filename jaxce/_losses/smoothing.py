@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxce._arguments import ArrayLike, accumulator_dtype, as_array, is_floating
-from jaxce._losses.options import check_classes, class_lengths, fraction
+from jaxce._losses.options import axis_names, check_classes, class_lengths, fraction
 from jaxce._losses.terms import local_columns
 from jaxce._sharding import elementwise_rules
 from jaxce._sharding.launch import launch
@@ -56,16 +56,8 @@ def label_smooth(
     aligned = prior is None or prior.shape[-1:] in ((), (1,), labels.shape[-1:])
     rule = elementwise_rules.label_smooth(labels, prior if aligned else None)
     tokens = token_dims(labels.ndim - 1)
-    placement = place(
-        rule,
-        {
-            "class_axis_name": (class_axis_name, [CLASSES]),
-            "batch_axis_name": (batch_axis_name, tokens),
-        },
-        mesh,
-        communicates=(),
-        pads=tokens,
-    )
+    names = axis_names(class_axis_name, batch_axis_name, tokens)
+    placement = place(rule, names, mesh, communicates=(), pads=tokens, others=(prior, epsilon))
     columns, num_classes = check_classes(rule, placement, num_classes)
     if prior is not None and prior.shape[-1:] not in ((), (1,)):
         lengths = class_lengths(prior, placement, columns, num_classes)

@@ -9,7 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxce._arguments import ArrayLike, accumulator_dtype, as_array, as_floating, as_implementation
+from jaxce._arguments import (
+    ArrayLike,
+    accumulator_dtype,
+    as_floating,
+    as_implementation,
+    as_indices,
+)
 from jaxce._losses import reference, rows
 from jaxce._losses.options import check_call, check_extras
 from jaxce._losses.pullback import add, pullback
@@ -103,7 +109,7 @@ def softmax_cross_entropy(
     logits = as_floating("logits", logits)
     axis = loss_rules.class_position("logits", logits, axis)
     terms, settings = check_call(
-        loss_rules.cross_entropy(logits, as_array("labels", labels), axis),
+        loss_rules.cross_entropy(logits, as_indices("labels", labels), axis),
         Terms(None, weights, class_weights, prior, label_smoothing, z_loss, soft_cap, temperature),
         dtype=accumulator_dtype(logits.dtype),
         ignore_index=ignore_index,
@@ -138,7 +144,7 @@ def _softmax_cross_entropy(logits: jax.Array, terms: Terms, settings: Settings, 
 
 
 def _forward(settings: Settings, operands: Any, wanted: Any) -> tuple[Results, RowStats]:
-    logits, terms = operands
+    logits, terms = _vary_logits(operands)
     stats = rows.merge(_local_stats(logits, terms, settings), terms, settings)
     softmax = rows.softmax(logits, stats, terms, settings) if "softmax" in settings.extras else None
     return finish(stats, terms, settings, softmax), stats
@@ -147,8 +153,7 @@ def _forward(settings: Settings, operands: Any, wanted: Any) -> tuple[Results, R
 def _backward(
     settings: Settings, operands: Any, wanted: Any, stats: RowStats, cotangents: Results
 ) -> tuple[jax.Array | None, Terms]:
-    logits, terms = operands
-    logits = vary(logits, varying(operands))
+    logits, terms = _vary_logits(operands)
     d_sums, d_terms = finish_gradient(stats, terms, wanted[1], cotangents, settings)
     d_logits, live = None, terms.kept
     if cotangents.softmax is not None:
@@ -171,6 +176,12 @@ def _backward(
     if wanted[0]:
         d_logits = add(d_logits, rows.logits_gradient(logits, peak, d_sums, terms, settings, live))
     return d_logits, add(d_terms, through_terms)
+
+
+def _vary_logits(operands: Any) -> tuple[jax.Array, Terms]:
+    """Makes all that follows from the logits a device's own share, to be summed once at the end."""
+    logits, terms = operands
+    return vary(logits, varying(operands)), terms
 
 
 @jax.named_scope("row_stats")

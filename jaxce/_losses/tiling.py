@@ -18,7 +18,6 @@ class Tiling(NamedTuple):
 def default_tiling(
     platform: str,
     tokens: int,
-    features: int,
     classes: int,
     chunk_size: int | None = None,
     *,

@@ -159,7 +159,7 @@ def plan(
         class_shards = num_devices // batch_shards
         rows, columns = tokens // batch_shards, -(-classes // class_shards)
         platform = "tpu" if chip.ring else "gpu"
-        chunk_size = default_tiling(platform, rows, hidden, columns).tokens if fused else None
+        chunk_size = default_tiling(platform, rows, columns).tokens if fused else None
         chunk = min(chunk_size or rows, rows)
         share = estimates.Share(
             rows, hidden, columns, itemsize, batch_shards, class_shards, fused, chunk

@@ -168,7 +168,9 @@ def _reshard(placement: Placement, tree: Any, dims: Any, splits: Splits) -> Any:
 
 
 def _with_spec(placement: Placement, array: jax.Array, spec: PartitionSpec) -> jax.Array:
-    current = jax.typeof(array).sharding.spec
-    if tuple(current) == (*spec, *[None] * (len(current) - len(spec))):
+    current = jax.typeof(array).sharding
+    # An array from the host has no mesh, and vmap could not split what is computed from it.
+    off_mesh = placement.mesh.explicit_axes and current.mesh.empty
+    if not off_mesh and tuple(current.spec) == (*spec, *[None] * (array.ndim - len(spec))):
         return array
     return jax.sharding.reshard(array, NamedSharding(placement.mesh, spec))

@@ -1,7 +1,7 @@
 """Works out where one call's arrays live: no mesh, Explicit axes, Auto axes or manual ones.
 
-Only this module and `launch` know the modes. An op sees a `Placement`, which answers in terms of
-the dimensions that the op's rule names.
+This module and `launch` keep the modes from the ops. An op sees a `Placement`, which answers in
+terms of the dimensions that the op's rule names.
 """
 
 import dataclasses
@@ -133,6 +133,7 @@ def place(
     *,
     communicates: Collection[str],
     pads: Collection[str] = (),
+    others: Any = (),
 ) -> Placement:
     """Settles the mesh axes of each of a rule's dimensions.
 
@@ -143,9 +144,10 @@ def place(
       mesh: The op's `mesh` argument.
       communicates: The dimensions over which the op makes a collective.
       pads: The dimensions that the op pads if their mesh axes do not divide them.
+      others: The operands outside the rule, which follow it but may bring the mesh.
     """
     types = {name: jax.typeof(x) for name, (x, _) in rule.inputs.items()}
-    mesh = _find_mesh(mesh, [t.sharding.mesh for t in types.values()])
+    mesh = _find_mesh(mesh, _meshes([x for x, _ in rule.inputs.values()], others))
     found = merge(rule, {name: t.sharding.spec for name, t in types.items()})
     named: dict[str, Axes] = {}
     manual: dict[str, Axes] = {}
@@ -166,6 +168,16 @@ def place(
         split=tuple((dim, axes) for dim, axes in split.items() if axes),
         manual=tuple((dim, axes) for dim, axes in manual.items() if axes),
     )
+
+
+def has_mesh(*operands: Any) -> bool:
+    """Whether `jax.set_mesh`, a `shard_map` or one of `operands` gives a mesh."""
+    return not _find_mesh(None, _meshes(operands)).empty
+
+
+def _meshes(*trees: Any) -> list[AbstractMesh]:
+    placed = (x for x in jax.tree.leaves(trees) if isinstance(x, jax.Array | jax.ShapeDtypeStruct))
+    return [jax.typeof(x).sharding.mesh for x in placed]
 
 
 def _find_mesh(given: AnyMesh | None, of_operands: Sequence[AbstractMesh]) -> AnyMesh:

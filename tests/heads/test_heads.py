@@ -260,3 +260,22 @@ def test_bad_calls_are_refused(Head):
         head.apply(PARAMS, HIDDEN, method="logits", temperature=0.0)
     with pytest.raises(ValueError, match="labels"):
         head.apply(PARAMS, HIDDEN, np.full_like(LABELS, CLASSES))  # A padding column.
+
+
+def test_a_call_overrides_the_axis_name_in_every_check():
+    head = jaxce.nnx.SoftmaxHead(FEATURES, PADDED, class_axis_name="model", rngs=nnx.Rngs(0))
+    losses = optax.softmax_cross_entropy_with_integer_labels(HIDDEN @ head.kernel[...], LABELS % 4)
+    with jax.set_mesh(make_mesh((2,), AxisType.Auto, ("x",))):
+        got = jax.jit(lambda hidden: head(hidden, LABELS % 4, class_axis_name="x"))(HIDDEN)
+    np.testing.assert_allclose(got, losses, rtol=1e-5)
+    with pytest.raises(TypeError, match="num_classes belongs to the head"):
+        head(HIDDEN, LABELS, num_classes=3)
+
+
+@pytest.mark.usefixtures("x64")
+def test_logits_take_their_dtype_from_the_operands():
+    head = jaxce.nnx.SoftmaxHead(FEATURES, CLASSES, kernel_init=UNIFORM, rngs=nnx.Rngs(0))
+    assert jax.eval_shape(head.logits, HIDDEN).dtype == jnp.float32
+    head.dtype = jnp.int32
+    with pytest.raises(TypeError, match="dtype must be floating"):
+        head.logits(HIDDEN)

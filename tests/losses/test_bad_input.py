@@ -27,6 +27,7 @@ SHARED = [
     ({"labels": LABELS.astype(np.int64) + 2**32}, "got 4294967296"),
     ({"labels": LABELS + 7, "num_classes": 7}, r"in \[0, 7\) .* got 7"),
     ({"labels": LABELS - 100, "ignore_index": None}, "got -100"),
+    ({"weights": jnp.ones((), "complex64")}, "weights must be an array of real numbers"),
     ({"ignore_index": 0.5}, "ignore_index must be an integer"),
     ({"weights": np.ones(6)}, r"weights must be a scalar or have shape \(2, 6\)"),
     ({"weights": -1, "reduction": "mean"}, "use reduction='sum'"),
@@ -52,6 +53,10 @@ SOFTMAX = [
     ({"z_loss": -1e-4}, "z_loss must be finite and at least 0"),
     ({"prior": np.ones(7)}, r"prior must have one entry for each class, in shape \(8,\)"),
     ({"class_weights": np.ones((8, 1))}, "class_weights must have one entry"),
+    (
+        {"class_weights": np.arange(8) - 1, "reduction": "mean"},
+        "class_weights must not be negative",
+    ),
     ({"extras": ["accuracy"]}, "each of extras must be one of"),
     ({"implementation": "pallas"}, "implementation must be one of 'xla', 'reference'"),
 ]
@@ -72,6 +77,7 @@ CALLS = [
     (fused, {"labels": LOGITS}, "soft labels need softmax_cross_entropy"),
     (fused, {"extras": "softmax"}, "each of extras must be one of 'logsumexp'"),
     (fused, {"chunk_size": 0}, "chunk_size must be at least 1"),
+    (fused, {"dtype": "bf16"}, "dtype='bf16' gives no dtype"),
     (fused, {"dtype": int}, "dtype must be floating"),
     (smooth, {"labels": LABELS}, "for class ids, pass label_smoothing"),
     (smooth, {"epsilon": -0.1}, r"epsilon must be finite and in \[0, 1\]"),
@@ -95,6 +101,11 @@ def test_concrete_labels_are_checked_while_tracing_the_logits():
 def test_a_name_may_not_contradict_an_explicit_sharding():
     with pytest.raises(ValueError, match="classes are split over 'model'"):
         on_logits(logits=put(make_mesh(), LOGITS, P(None, None, "model")), class_axis_name="data")
+
+
+def test_a_reduced_spec_is_refused():
+    with pytest.raises(ValueError, match=r"kernel has the spec .* no reduced"):
+        fused(kernel=put(make_mesh(), KERNEL, P(None, "model", reduced={"data"})))
 
 
 CLASS_SPLIT = P(None, None, "model")

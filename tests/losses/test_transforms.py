@@ -327,3 +327,45 @@ def test_label_smooth(mode, prior_shape):
     specs = spec, P(), spec if prior_shape == (2, 8) else P()
     got = run(mode, op, args, specs, spec, NAMES, transform=scored)
     assert_trees_close(got, scored(definition)(*args))
+
+
+@pytest.mark.parametrize("option", ["z_loss", "label_smoothing", "weights"])
+def test_replicated_logits_beside_an_option_that_varies(option):
+    hidden, kernel, labels = problem()
+    values = np.float32([0.1, 0.3])
+
+    def local(logits, value, **how):
+        return jaxce.softmax_cross_entropy(logits, labels, **{option: value[0]}, **how)[None]
+
+    def total(f):
+        return jax.jit(step(lambda *args: f(*args).sum()))
+
+    args = hidden @ kernel, values
+    got = run("manual", local, args, (P(), P("data")), P("data"), {}, transform=total)
+    each = jax.vmap(lambda x, v: local(x, v[None], implementation="reference"), (None, 0))
+    assert_trees_close(got, total(each)(*args))
+
+
+def test_float16_gradients_survive_small_weights():
+    def scaled(kernel):
+        hidden = np.ones((4, 1), np.float16)
+        return 2.0**15 * fused(hidden, kernel, [0] * 4, weights=1e-4, reduction="sum")
+
+    gradient = jax.grad(scaled)(np.zeros((1, 4096), np.float16))
+    close(gradient[0, 1], 2**15 * 4e-4 / 4096, rtol=2**-9)  # float16 keeps 11 bits.
+
+
+def test_the_mesh_may_come_with_any_operand():
+    hidden, kernel, labels = problem()
+    ones = put(make_mesh(), np.ones(6, np.float32), P("data"))
+    zeros = put(make_mesh(), np.zeros(8, np.float32), P("model"))
+    close(on_logits(hidden, kernel, labels, weights=ones), plain(hidden, kernel, labels))
+    close(fused(hidden, kernel, labels, bias=zeros), plain(hidden, kernel, labels))
+
+
+def test_vmap_over_an_explicit_axis_with_a_kernel_from_the_host():
+    hidden, kernel, labels = problem((2, 6))
+    with jax.set_mesh(make_mesh()):
+        split = jax.device_put((hidden, labels), P("data"))
+        got = jax.jit(jax.vmap(lambda h, y: fused(h, kernel, y)))(*split)
+    close(got, jax.vmap(plain, (0, None, 0))(hidden, kernel, labels))
