@@ -23,7 +23,7 @@ MESSAGE_OPS: dict[str, Callable[..., jax.Array]] = {
     "div": jnp.divide,
 }
 
-_OPS = MESSAGE_OPS | {
+_OPS: dict[str, Callable[..., jax.Array]] = MESSAGE_OPS | {
     "dot": lambda x, y: _sum_last(x * y),
     "copy": lambda x: x,
 }
@@ -55,7 +55,7 @@ class Message:
     def __call__(self, *rows: jax.Array) -> jax.Array:
         return _OPS[self.op](*self.operands(rows))
 
-    def operands(self, rows: Sequence[jax.Array]) -> list[jax.Array]:
+    def operands(self, rows: Sequence[jax.Array]) -> Sequence[jax.Array]:
         """The rows in the wide dtype, broadcast to one shape."""
         rank = max(row.ndim for row in rows)
         return jnp.broadcast_arrays(*(_align(row.astype(self.wide), rank) for row in rows))

@@ -57,9 +57,8 @@ class Fused:
             stats, gradients = self._run(_Head.stats_and_gradients, operands, wanted)
             saved = Saved(stats, jax.tree.map(lambda x: x[None], gradients[:3]))
         else:
-            saved = Saved(
-                rows.merge(self._run(_Head.stats, operands, wanted), terms, settings), None
-            )
+            local = self._run(_Head.stats, operands, wanted)
+            saved = Saved(rows.merge(local, terms, settings), None)
         return finish(saved.stats, terms, settings), saved
 
     def backward(
@@ -89,12 +88,9 @@ class Fused:
         tokens, classes = operands.terms.kept.size, operands.kernel.shape[1]
         # Sorting or slicing along an axis that the compiler has split would move data.
         whole = not placement.left_to_compiler
-        pack = (
-            whole
-            or bool(self.settings.batch_axes)
-            or bool(placement.split_axes(*self.settings.tokens))
+        pack = whole or bool(
+            self.settings.batch_axes or placement.split_axes(*self.settings.tokens)
         )
-
         holds = method is _Head.stats_and_gradients
 
         def tiling(platform: str) -> Tiling:

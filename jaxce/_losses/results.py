@@ -156,8 +156,8 @@ def deliver(results: Results, settings: Settings, axis: int = -1) -> Any:
     if not settings.extras:
         return loss
     softmax = None if results.softmax is None else jnp.moveaxis(results.softmax[tokens], -1, axis)
-    return loss, Extras(
-        softmax,
-        *jax.tree.map(per_token, (results.logsumexp, results.entropy, results.prediction)),
-        total_weight=results.total_weight if "total_weight" in settings.extras else None,
+    logsumexp, entropy, prediction = jax.tree.map(
+        per_token, (results.logsumexp, results.entropy, results.prediction)
     )
+    total_weight = results.total_weight if "total_weight" in settings.extras else None
+    return loss, Extras(softmax, logsumexp, entropy, prediction, total_weight)

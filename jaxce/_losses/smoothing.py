@@ -49,7 +49,7 @@ def label_smooth(
             f"labels must be floating dense labels, got dtype {labels.dtype}. Cast one-hot rows "
             "with .astype(float); for class ids, pass label_smoothing to the loss."
         )
-    if (epsilon := fraction("epsilon", epsilon)) is None:
+    if (share := fraction("epsilon", epsilon)) is None:
         raise TypeError("epsilon must be a number in [0, 1], got None.")
     prior = None if prior is None else as_array("prior", prior)
     # A prior of another length is padded or sliced first, so its sharding has no say.
@@ -57,7 +57,7 @@ def label_smooth(
     rule = elementwise_rules.label_smooth(labels, prior if aligned else None)
     tokens = token_dims(labels.ndim - 1)
     names = axis_names(class_axis_name, batch_axis_name, tokens)
-    placement = place(rule, names, mesh, communicates=(), pads=tokens, others=(prior, epsilon))
+    placement = place(rule, names, mesh, communicates=(), pads=tokens, others=(prior, share))
     columns, num_classes = check_classes(rule, placement, num_classes)
     if prior is not None and prior.shape[-1:] not in ((), (1,)):
         lengths = class_lengths(prior, placement, columns, num_classes)
@@ -69,7 +69,7 @@ def label_smooth(
         elementwise_rules.label_smooth(
             labels, jax.ShapeDtypeStruct((*prior.shape[:-1], columns), prior.dtype)
         )
-    return _label_smooth(labels, epsilon, prior, placement, num_classes)
+    return _label_smooth(labels, share, prior, placement, num_classes)
 
 
 @functools.partial(jax.jit, static_argnames=("placement", "num_classes"))
