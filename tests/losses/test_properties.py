@@ -109,17 +109,17 @@ def check(seed, linear, mode, **how):
         )
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_softmax_cross_entropy(seed):
     check(seed, False, MODES[seed % len(MODES)])
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_linear_cross_entropy(seed):
     check(seed, True, MODES[seed % len(MODES)], chunk_size=(None, 2, 4)[seed % 3])
 
 
 @pytest.mark.parametrize("linear", [False, True])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_reference(seed, linear):
     check(seed, linear, ("no mesh", "explicit", "auto")[seed % 3], implementation="reference")

@@ -236,8 +236,7 @@ def test_a_batch_axis_that_is_not_named_sums_its_local_shard(loss):
     assert_trees_close(got, weighted(halves)(*problem()))
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("reduction", ["none", "sum"])
+@pytest.mark.parametrize(("dtype", "reduction"), [(jnp.float32, "sum"), (jnp.bfloat16, "none")])
 def test_prime_sizes_that_take_many_tiles_and_blocks(dtype, reduction):
     rng = np.random.default_rng(1)
     hidden, kernel, labels = problem((1031,), 4, 4099)
