@@ -99,11 +99,21 @@ def measure(case: Case, rounds: int) -> list[Row]:
 
 def _seconds(contender: Contender) -> float:
     """The time of one run. Short runs are repeated, so that the clock's grain does not show."""
+    _wait_until_idle()
     start, runs = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < 0.02 or not runs:
         contender.run()
         runs += 1
     return elapsed / runs
+
+
+def _wait_until_idle() -> None:
+    """XLA frees memory after a result is ready, which would be billed to the next contender."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.002:
+            return
 
 
 def _check_agreement(case: Case) -> None:
