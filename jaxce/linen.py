@@ -34,7 +34,7 @@ class SoftmaxHead(nn.Module):
       kernel_init: The initializer of the kernel's real columns.
       bias_init: The initializer of the bias's real entries.
 
-    Example:
+    Examples:
       >>> head = jaxce.linen.SoftmaxHead(10, pad_to_multiple_of=4, class_axis_name="model")
       >>> hidden, labels = np.zeros((8, 16), "float32"), np.arange(8)
       >>> with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"))):

@@ -35,7 +35,7 @@ class SoftmaxHead(nnx.Module):
       kernel_init: The initializer of the kernel's real columns.
       bias_init: The initializer of the bias's real entries.
 
-    Example:
+    Examples:
       >>> from flax import nnx
       >>> with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"))):
       ...     head = jaxce.nnx.SoftmaxHead(

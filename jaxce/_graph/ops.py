@@ -51,7 +51,7 @@ def send_ue_recv(
     Returns:
       `[out_size, ...]` in the promoted dtype. The mean and quotient of integers are floats.
 
-    Example:
+    Examples:
       >>> x = jnp.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
       >>> weights = jnp.array([1.0, 10.0, 2.0])
       >>> jaxce.graph.send_ue_recv(x, weights, [0, 1, 2], [1, 1, 0], message_op="mul").tolist()
@@ -101,7 +101,7 @@ def send_u_recv(
     Returns:
       `[out_size, ...]`, with 0 for a node that has no incoming edge.
 
-    Example:
+    Examples:
       >>> x = jnp.array([-2.0, -5.0, 7.0])
       >>> jaxce.graph.send_u_recv(x, [0, 1, 2], [0, 0, 1], reduce_op="max").tolist()
       [-2.0, 7.0, 0.0]
@@ -147,7 +147,7 @@ def segment_reduce(
     Returns:
       `[out_size, ...]`, with 0 for a row that receives nothing.
 
-    Example:
+    Examples:
       >>> y = jnp.array([1.0, 2.0, 4.0, 8.0])
       >>> jaxce.graph.segment_reduce(y, [0, 0, 2, -1], out_size=3, reduce_op="mean").tolist()
       [1.5, 0.0, 4.0]
@@ -194,7 +194,7 @@ def send_uv(
     Returns:
       `[E, ...]` in the promoted dtype, with 0 on padding.
 
-    Example:
+    Examples:
       >>> x = jnp.array([[1.0, 2.0], [3.0, 4.0]])
       >>> jaxce.graph.send_uv(x, x, [0, 1, 0], [1, 1, -1], message_op="dot").tolist()
       [[11.0], [25.0], [0.0]]
@@ -236,7 +236,7 @@ def edge_softmax(
     Returns:
       `[E, ...]`, with 0 on padding and on masked edges.
 
-    Example:
+    Examples:
       >>> scores = jnp.array([3.0, 3.0, 9.0, -jnp.inf])
       >>> jaxce.graph.edge_softmax(scores, [0, 0, 1, 1], out_size=2).tolist()
       [0.5, 0.5, 1.0, 0.0]

@@ -82,7 +82,7 @@ def linear_cross_entropy(
       The loss, in float32 (float64 if `hidden` or `kernel` is), or `(loss, Extras)` if `extras`
       names any. Unreduced, it has the shape of the labels.
 
-    Example:
+    Examples:
       >>> hidden, kernel = jnp.ones((3, 16)), jnp.zeros((16, 1000))
       >>> loss = jaxce.linear_cross_entropy(hidden, kernel, [7, 8, -100], reduction="mean")
       >>> print(f"{loss:.4f}")  # log(1000)

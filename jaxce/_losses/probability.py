@@ -51,7 +51,7 @@ def probability_cross_entropy(
     Returns:
       The loss, in float32 (float64 if `probs` is).
 
-    Example:
+    Examples:
       >>> print(f"{jaxce.probability_cross_entropy([1e-20, 1.0], 0):.4f}")
       46.0517
     """

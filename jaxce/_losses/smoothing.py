@@ -39,7 +39,7 @@ def label_smooth(
     Returns:
       An array of the labels' shape and dtype, with 0 in the columns past `num_classes`.
 
-    Example:
+    Examples:
       >>> print(jaxce.label_smooth([0.0, 0.0, 1.0, 0.0], 0.5))
       [0.125 0.125 0.625 0.125]
     """

@@ -100,7 +100,7 @@ def softmax_cross_entropy(
         `[0, num_classes)` raises if it is concrete, and gives NaN if it is traced.
       TypeError: For a dtype that cannot be right.
 
-    Example:
+    Examples:
       >>> logits = jnp.log(jnp.array([[1.0, 2.0, 3.0, 4.0]] * 2))
       >>> loss = jaxce.softmax_cross_entropy(logits, [3, -100], reduction="mean")
       >>> print(f"{loss:.4f}")  # -log(0.4)

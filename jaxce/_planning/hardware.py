@@ -21,7 +21,7 @@ class Hardware:
       ring: True for chips joined in rings, as TPUs are, and False for a switch, as in a GPU node.
         It also decides whether the TPU's or the GPU's default chunk size is assumed.
 
-    Example:
+    Examples:
       >>> chip = jaxce.spmd.Hardware(
       ...     flops=4e14, memory_bytes=8e9, memory_bandwidth=2e12, link_bandwidth=9e10
       ... )

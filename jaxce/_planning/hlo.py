@@ -120,7 +120,7 @@ def collectives(compiled: jax.stages.Compiled) -> list[Collective]:
     Args:
       compiled: The result of `jax.jit(f).lower(...).compile()`, for any back end.
 
-    Example:
+    Examples:
       >>> mesh = jax.make_mesh((8,), ("data",))
       >>> x = jax.device_put(np.ones((8, 5), "float32"), jax.NamedSharding(mesh, jax.P("data")))
       >>> jaxce.spmd.collectives(jax.jit(lambda x: x.sum(0)).lower(x).compile())

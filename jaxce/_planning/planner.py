@@ -142,7 +142,7 @@ def plan(
       hardware: `"v4"`, `"v5e"`, `"v5p"`, `"v6e"`, `"a100"`, `"h100"` or a `Hardware`.
       dtype: The dtype of the hidden states and the kernel.
 
-    Example:
+    Examples:
       >>> best = jaxce.spmd.plan(
       ...     tokens=131072, hidden=4096, classes=128256, num_devices=4, hardware="v5e"
       ... ).best

@@ -92,7 +92,7 @@ def loss_strategy(
     Raises:
       ValueError: If the split is not legal. The message says why, and what would be.
 
-    Example:
+    Examples:
       >>> strategy = jaxce.spmd.loss_strategy((64, 32), (4, 1), 8)
       >>> strategy.device_matrix, strategy.loss_divisor
       ((2, 4, 1), 2)
@@ -141,7 +141,7 @@ def loss_strategies(
       use_all_devices: Whether to keep only the strategies with a slice for every device, and the
         one that splits nothing.
 
-    Example:
+    Examples:
       >>> [s.splits for s in jaxce.spmd.loss_strategies((4, 8, 32), 8)]
       [(1, 1, 1), (1, 8, 1), (2, 4, 1), (4, 2, 1)]
     """

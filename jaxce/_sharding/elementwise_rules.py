@@ -43,7 +43,7 @@ def elementwise_rule(*operands: Any) -> Layout:
     Raises:
       ValueError: If two operands split one dimension over different mesh axes.
 
-    Example:
+    Examples:
       >>> mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
       >>> def operand(shape, *spec):
       ...     sharding = jax.NamedSharding(mesh, jax.P(*spec))
@@ -80,7 +80,7 @@ def label_smooth_rule(labels: Any, prior: Any = None) -> Layout:
     Returns:
       The specs of `(labels, prior)` or `(labels,)`, and of the one result.
 
-    Example:
+    Examples:
       >>> mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
       >>> split = jax.NamedSharding(mesh, jax.P("data", "model"))
       >>> labels = jax.ShapeDtypeStruct((8, 32), "float32", sharding=split)
@@ -100,7 +100,7 @@ def label_smooth_grad_rule(out_grad: Any) -> Layout:
     Returns:
       The specs of `(out_grad,)` and of the labels' gradient.
 
-    Example:
+    Examples:
       >>> rows = jax.NamedSharding(jax.sharding.AbstractMesh((2,), ("data",)), jax.P("data"))
       >>> out_grad = jax.ShapeDtypeStruct((8, 32), "float32", sharding=rows)
       >>> jaxce.spmd.label_smooth_grad_rule(out_grad).outputs

@@ -64,7 +64,7 @@ def send_ue_recv_rule(x: Any, y: Any, senders: Any, receivers: Any) -> Layout:
     Returns:
       The specs of `(x, y, senders, receivers)` and of `(result,)`.
 
-    Example:
+    Examples:
       >>> mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
       >>> def split(shape, dtype, *axes):
       ...     sharding = jax.NamedSharding(mesh, jax.P(*axes))

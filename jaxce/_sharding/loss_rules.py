@@ -80,7 +80,7 @@ def cross_entropy_rule(logits: Any, labels: Any, *, axis: int = -1) -> Layout:
     Returns:
       The specs of `(logits, labels)` and of `(loss, softmax)`.
 
-    Example:
+    Examples:
       >>> mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
       >>> split = jax.NamedSharding(mesh, jax.P("data", "model"))
       >>> logits = jax.ShapeDtypeStruct((8, 32), "float32", sharding=split)
@@ -104,7 +104,7 @@ def linear_cross_entropy_rule(hidden: Any, kernel: Any, labels: Any) -> Layout:
     Returns:
       The specs of `(hidden, kernel, labels)` and of `(loss,)`.
 
-    Example:
+    Examples:
       >>> mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"))
       >>> fsdp = jax.NamedSharding(mesh, jax.P("data", "model"))
       >>> jaxce.spmd.linear_cross_entropy_rule(
