@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -33,7 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A terminal may lack some of the text's letters.
     try:
-        return _COMMANDS[args.command][0].run(args)
+        status = _COMMANDS[args.command][0].run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # As after `| head`. Python would flush, and fail, again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (ValueError, ChildProcessError) as error:
         print(f"jaxce {args.command}:", *str(error).splitlines(), file=sys.stderr)
         return 1

@@ -138,3 +138,12 @@ def test_accelerators_are_used_if_there_are_enough(gpus, flag, shape, platform):
     ):
         grid = devices.make_mesh(flag)
     assert grid.shape == shape and {device.platform for device in grid.flat} == {platform}
+
+
+def test_a_closed_pipe_gets_no_traceback():
+    flags = ["plan", "--tokens=8", "--hidden=8", "--classes=8", "--devices=1", "--hardware=v5e"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-m", "jaxce", *flags], **pipes) as process:
+        process.stdout.close()
+        assert b"BrokenPipeError" not in process.stderr.read()
+    assert process.returncode == 141
