@@ -31,7 +31,7 @@ def default_tiling(
         limit = chunk_size or max(256 if holds_rows else 1024, 2**23 // classes)
         chunk = _even_chunk(tokens, limit, 8)
         # A tile's logits and their gradient stay in the cache between products.
-        return Tiling(chunk, min(classes, max(128, 2**19 // max(chunk, 256) // 128 * 128)))
+        return Tiling(chunk, min(classes, max(32, 2**19 // max(chunk, 256) // 32 * 32)))
     # Each chunk reads and writes the float32 kernel gradient, which 2,048 tokens' products hide.
     limit = chunk_size or max(2048, 2**28 // classes // 256 * 256)
     return Tiling(_even_chunk(tokens, limit, 256), classes)
