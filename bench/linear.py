@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -147,7 +148,11 @@ def _tokamax(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> list[Co
             hidden, labels, kernel, reduction="mean", implementation="chunked_xla"
         )
 
-    return [_step("tokamax", loss, hidden, kernel, labels)]
+    try:
+        return [_step("tokamax", loss, hidden, kernel, labels)]
+    except ValueError as error:  # Its releases for Python 3.11 have no "chunked_xla".
+        warnings.warn(f"tokamax {tokamax.__version__} gets no row: {error}", stacklevel=1)
+        return []
 
 
 def _torch(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> list[Contender]:
