@@ -74,7 +74,7 @@ class Fused:
             return Operands(hidden, kernel, bias, d_terms)
         gradients = self._run(_Head.gradients, operands, wanted, stats.peak, d_sums)
         through_rows = jax.tree.map(
-            lambda g, x: sum_to(g, x, x.dtype),
+            lambda g, x: sum_to(g, varying(x), x.dtype),
             gradients.terms,
             select(terms, _seen_by_rows(wanted.terms)),
         )

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxce._sharding.merge import Splits, to_spec
 from jaxce._sharding.placement import Placement
-from jaxce._sharding.varying import sum_to, vary, varying
+from jaxce._sharding.varying import sum_to, varying
 
 DEVICES = "devices"
 """A dimension with one entry for each shard, to carry partial sums between launches."""
@@ -97,7 +96,7 @@ def launch_with_vjp(
             flags = jax.tree.unflatten(structure, wanted.flags)
             gradients = _aligned(backward(placed, flags, saved, cotangents), flags)
             return [
-                sum_to(g, vary(jnp.zeros(()), axes), t.dtype) if flag and g is not None else None
+                sum_to(g, axes, t.dtype) if flag and g is not None else None
                 for g, axes, t, flag in zip(gradients, leaf_axes, types, wanted.flags, strict=True)
             ]
 

@@ -55,9 +55,9 @@ def pmin(x: jax.Array, axes: Axes) -> jax.Array:
     return lax.pmin(x, axes) if axes else x
 
 
-def sum_to(gradient: jax.Array, operand: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
-    """Adds up the devices' shares of the gradient of an operand that they all hold."""
-    axes = tuple(sorted(varying(gradient) - varying(operand)))
+def sum_to(gradient: jax.Array, own: frozenset[str], dtype: jax.typing.DTypeLike) -> jax.Array:
+    """Adds up the devices' shares of the gradient of an operand that varies over `own` alone."""
+    axes = tuple(sorted(varying(gradient) - own))
     wide = accumulator_dtype(dtype)
 
     def total(share: jax.Array, wire: jax.typing.DTypeLike) -> jax.Array:
@@ -69,4 +69,4 @@ def sum_to(gradient: jax.Array, operand: jax.Array, dtype: jax.typing.DTypeLike)
         )
     else:
         gradient = total(gradient, wide)
-    return vary(gradient, varying(operand))
+    return vary(gradient, own)
