@@ -12,6 +12,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import jaxce
+from tests import meshes
 from tests.meshes import make_mesh, put
 from tests.test_examples import BLOCK, ROOT
 
@@ -273,6 +274,59 @@ def test_samplers_gather_no_classes_and_draw_the_same_ids_on_every_mesh(page, sh
     assert np.isinf(best).any()
     slots = np.asarray(jax.random.categorical(key, best))
     np.testing.assert_array_equal(truncated, ids[np.arange(len(ids)), slots])
+
+
+def draws(page, mode, row, temperature, top_p):
+    """Both samplers' ids for requests of one token, all with the four logits `row`.
+
+    Two devices split the requests, and each class has a device of its own.
+    """
+
+    def draw(hidden, kernel, temperature, top_p, **names):
+        key, logits = jax.random.key(0), jaxce.LazyLogits(hidden, kernel, **names)
+        truncated = page.sample(key, *page.candidates(logits, 4, top_p, temperature))
+        return truncated, page.sample_untruncated(key, logits, temperature)
+
+    hidden = np.ones((len(temperature), 1, 1), "float32")
+    arrays = hidden, np.float32([row]), *(np.float32(x)[:, None] for x in (temperature, top_p))
+    names = {"class_axis_name": "model", "batch_axis_name": "data"}
+    specs = ROWS, COLUMNS, ROWS, ROWS
+    return np.array(meshes.run(mode, draw, arrays, specs, (ROWS, ROWS), names, transform=jit))[
+        ..., 0
+    ]
+
+
+@pytest.mark.parametrize("mode", meshes.MODES)
+def test_each_shard_of_classes_and_of_requests_draws_its_own_noise(page, mode):
+    p, ones = np.array([0.4, 0.3, 0.2, 0.1]), np.ones(5000)
+    for ids in draws(page, mode, np.log(p), ones, ones):
+        # The two devices' draws are independent, so a pair's probability is the product.
+        pairs = np.bincount(4 * ids[:2500] + ids[2500:], minlength=16) / 2500
+        np.testing.assert_allclose(pairs, np.outer(p, p).ravel(), atol=0.03)  # Four deviations.
+
+
+@pytest.mark.parametrize("mode", meshes.MODES)
+def test_greedy_requests_get_the_likeliest_class_beside_requests_that_sample(page, mode):
+    row = np.array([0, 1, 30, 2])
+    requests = [(0, 1), (2e-38, 1), (0, 0), (30, 0), (30, 1)]  # The temperature and top_p.
+    ids = draws(page, mode, row, *np.tile(requests, (1000, 1)).T)
+    truncated, untruncated = ids.reshape(2, 1000, len(requests))
+    assert (truncated[:, :4] == 2).all() and (untruncated[:, :3] == 2).all()
+    for sampled in truncated[:, 4], untruncated[:, 4]:
+        shares = np.bincount(sampled, minlength=4) / 1000
+        np.testing.assert_allclose(
+            shares, np.exp(log_softmax(row / 30)), atol=0.064
+        )  # Four deviations.
+
+
+@pytest.mark.parametrize("option", ["temperature", "top_p"])
+def test_a_single_zero_leaves_one_candidate_whether_traced_or_not(page, option):
+    def candidates(zero):
+        return page.candidates(np.float32([0, 1, 30, 2]), 3, **{option: zero})
+
+    for log_probs, ids in candidates(0), jit(candidates)(0.0):
+        assert ids.tolist() == [2, -100, -100]
+        assert log_probs.tolist() == [0, -np.inf, -np.inf]
 
 
 def test_dpo_and_grpo(page):
