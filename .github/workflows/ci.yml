@@ -27,8 +27,8 @@ jobs:
       OLD_PYTHON: python
       NEW_PYTHON: python
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       # The TPU compiler runs in a network namespace of its own, which Ubuntu keeps from users.
