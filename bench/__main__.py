@@ -115,7 +115,7 @@ def _measure_all(
             continue
         try:
             result = measure(build)
-        except Exception as error:  # Such as a baseline that runs out of memory.
+        except Exception as error:  # Such as operands that do not fit in memory.
             result = name, [], [Gap.from_error(name, None, error)]
         gc.collect()  # Frees this case's arrays before the next one makes its own.
         longest = max(longest, time.monotonic() - start)
@@ -126,7 +126,7 @@ def _row_line(row: Row) -> str:
     return _LINE.format(
         row.contender,
         f"{row.seconds * 1e3:.2f}",
-        f"{row.time_ratio:.2f}",
+        "" if row.time_ratio is None else f"{row.time_ratio:.2f}",
         "" if row.temp_bytes is None else f"{row.temp_bytes / 2**20:.1f}",
         "" if row.temp_ratio is None else f"{row.temp_ratio:.3f}",
     ).rstrip()

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import operator
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ PEERS = ("tokamax", "torch")
 """Other libraries, which get rows where they are installed."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Contender:
     """One way to do a case's work.
 
@@ -54,12 +55,16 @@ class Case:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One contender's figures. `time_ratio` is the median over rounds of its time / baseline's."""
+    """One contender's figures.
+
+    `time_ratio` is the median over rounds of its time / the baseline's. If the baseline failed,
+    both ratios are None.
+    """
 
     case: str
     contender: str
     seconds: float
-    time_ratio: float
+    time_ratio: float | None
     temp_bytes: int | None
     temp_ratio: float | None
 
@@ -94,8 +99,11 @@ def is_installed(module: str) -> bool:
 
 
 def jitted(name: str, function: Callable[..., Any], *args: Any, compared: bool = True) -> Contender:
-    """Compiles `function` for `args`."""
-    compiled = jax.jit(function).lower(*args).compile()
+    """Compiles `function` for `args`. If memory runs out, the case loses only this row."""
+    try:
+        compiled = jax.jit(function).lower(*args).compile()
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        return _failing(name, error)
     memory = compiled.memory_analysis()
     temp_bytes = None if memory is None else memory.temp_size_in_bytes
     return Contender(name, lambda: jax.block_until_ready(compiled(*args)), temp_bytes, compared)
@@ -119,11 +127,14 @@ def attempt(name: str, build: Callable[[], Contender]) -> Contender:
     try:
         return dataclasses.replace(build(), name=name)
     except Exception as error:
+        return _failing(name, error)
 
-        def run(error: Exception = error) -> None:
-            raise error
 
-        return Contender(name, run)
+def _failing(name: str, error: Exception) -> Contender:
+    def run() -> None:
+        raise error
+
+    return Contender(name, run)
 
 
 def with_sweep(case: Case, chunk_sizes: Sequence[int]) -> Case:
@@ -140,24 +151,28 @@ def with_sweep(case: Case, chunk_sizes: Sequence[int]) -> Case:
 def measure(case: Case, rounds: int) -> tuple[list[Row], list[Gap]]:
     """Times, `rounds` times each, the contenders that run and that agree with the baseline."""
     contenders, gaps = _sound_contenders(case)
-    times = [[_seconds(contender) for contender in contenders] for _ in range(rounds)]
-    baseline_bytes = contenders[0].temp_bytes
-    rows = [
-        Row(
-            case.name,
-            c.name,
-            seconds=statistics.median(each[i] for each in times),
-            time_ratio=statistics.median(each[i] / each[0] for each in times),
-            temp_bytes=c.temp_bytes,
-            temp_ratio=(
-                c.temp_bytes / baseline_bytes
-                if c.temp_bytes is not None and baseline_bytes
-                else None
-            ),
-        )
-        for i, c in enumerate(contenders)
-    ]
-    return rows, gaps
+    times: dict[Contender, list[float]] = {contender: [] for contender in contenders}
+    for _ in range(rounds):
+        for contender in list(times):
+            try:
+                times[contender].append(_seconds(contender))
+            except Exception as error:  # Memory can run out on a later run than the first.
+                gaps.append(Gap.from_error(case.name, contender.name, error))
+                del times[contender]
+
+    baseline = case.contenders[0]
+
+    def row(contender: Contender) -> Row:
+        seconds, temp_bytes = times[contender], contender.temp_bytes
+        time_ratio = temp_ratio = None
+        if baseline in times:
+            time_ratio = statistics.median(map(operator.truediv, seconds, times[baseline]))
+            if temp_bytes is not None and baseline.temp_bytes:
+                temp_ratio = temp_bytes / baseline.temp_bytes
+        median = statistics.median(seconds)
+        return Row(case.name, contender.name, median, time_ratio, temp_bytes, temp_ratio)
+
+    return [row(contender) for contender in times], gaps
 
 
 def _seconds(contender: Contender) -> float:
@@ -189,16 +204,19 @@ def _wait_until_idle() -> None:
 
 
 def _sound_contenders(case: Case) -> tuple[list[Contender], list[Gap]]:
-    """Runs each contender once, and sets aside those that raise or differ from the baseline."""
-    baseline, *others = case.contenders
-    expected = _results(baseline)
-    sound, gaps = [baseline], []
-    for contender in others:
+    """Runs each contender once, and sets aside those that raise or differ from the baseline.
+
+    If the baseline raises, the first comparable contender that runs checks the rest in its place.
+    """
+    sound, gaps, expected = [], [], None
+    for contender in case.contenders:
         try:
-            if contender.compared:
-                _check_agreement(_results(contender), expected, case.tolerance)
-            else:
+            if not contender.compared:
                 contender.run()
+            elif expected is None:
+                reference, expected = contender.name, _results(contender)
+            else:
+                _check_agreement(_results(contender), expected, reference, case.tolerance)
         except Exception as error:
             gaps.append(Gap.from_error(case.name, contender.name, error))
         else:
@@ -214,15 +232,16 @@ def _results(contender: Contender) -> list[jax.Array | np.ndarray]:
 def _check_agreement(
     results: Sequence[jax.Array | np.ndarray],
     expected: Sequence[jax.Array | np.ndarray],
+    reference: str,
     tolerance: float,
 ) -> None:
     shapes = [[x.shape for x in arrays] for arrays in (results, expected)]
     if shapes[0] != shapes[1]:
-        raise AssertionError(f"its results have shapes {shapes[0]}, the baseline's {shapes[1]}")
+        raise AssertionError(f"its results have shapes {shapes[0]}, {reference}'s {shapes[1]}")
     for got, want in zip(results, expected, strict=True):
         if not (error := float(_relative_error(got, want))) <= tolerance:
             raise AssertionError(
-                f"it differs from the baseline by {error:.2g} in an array of shape {want.shape}"
+                f"it differs from {reference} by {error:.2g} in an array of shape {want.shape}"
             )
 
 

@@ -35,8 +35,10 @@ class Shape(NamedTuple):
 
     @property
     def tolerance(self) -> float:
-        """bfloat16 keeps 8 bits, and an accelerator's default float32 product about 11."""
-        return 2e-2 if self.dtype == "bfloat16" else 2e-3 if on_accelerator() else 1e-4
+        """bfloat16 keeps 8 bits. So does a TPU's default float32 product, and a GPU's keeps 11."""
+        if self.dtype == "bfloat16" or jax.default_backend() == "tpu":
+            return 2e-2
+        return 2e-3 if on_accelerator() else 1e-4
 
 
 def cases() -> dict[str, Callable[[], Case]]:

@@ -15,8 +15,10 @@ def main() -> None:
     parser.add_argument("image", type=Path, help="the file to write")
     args = parser.parse_args()
     run = json.loads(args.rows.read_text("utf-8"))
+    # A case whose baseline failed has no ratios to draw.
+    ratios = [row for row in run["rows"] if row["time_ratio"] is not None]
     # Where jaxce is the baseline, the case compares it with itself.
-    groups = [list(rows) for _, rows in itertools.groupby(run["rows"], lambda row: row["case"])]
+    groups = [list(rows) for _, rows in itertools.groupby(ratios, lambda row: row["case"])]
     cases = {first["case"]: {row["contender"]: row for row in rest} for first, *rest in groups}
     cases = {name: rows for name, rows in cases.items() if "jaxce" in rows}
 

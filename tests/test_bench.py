@@ -64,6 +64,50 @@ def test_only_contenders_that_run_and_agree_get_rows(run):
     assert status == 1 and labels(result["gaps"]) == ["wrong", "NaN", "broadcasts", "unbuilt"]
 
 
+@pytest.mark.parametrize("when", ["compiled", "first run", "timed"])
+def test_a_baseline_that_runs_out_of_memory_costs_only_its_row_and_the_ratios(
+    run, monkeypatch, when
+):
+    full = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+    monkeypatch.setattr(harness, "_seconds", lambda contender: (contender.run(), 1.0)[1])
+
+    def case():
+        results = [2 * X] * 2 if when == "timed" else []
+        baseline = Contender("dense", lambda: results.pop() if results else fail(full), 64)
+        if when == "compiled":
+            with monkeypatch.context() as patch:
+                patch.setattr(jax.stages.Lowered, "compile", lambda self: fail(full))
+                baseline = jitted("dense", lambda x: 2 * x, X)
+        others = [
+            jitted("limit", jnp.negative, X, compared=False),
+            jitted("jaxce", lambda x: x + x, X),
+            jitted("wrong", lambda x: 3 * x, X),
+        ]
+        return Case("doubling", [baseline, *others])
+
+    status, result, table = run({"case": case})
+    assert labels(result["rows"]) == ["limit", "jaxce"]
+    ours = result["rows"][1]
+    assert (ours["seconds"], ours["time_ratio"], ours["temp_ratio"]) == (1.0, None, None)
+    assert status == 1 and sorted(labels(result["gaps"])) == ["dense", "wrong"]
+    assert "dense FAILED: JaxRuntimeError: RESOURCE_EXHAUSTED" in table
+
+
+@pytest.mark.parametrize(("platform", "agree"), [("tpu", ["rounded"]), ("gpu", []), ("cpu", [])])
+def test_float32_products_that_keep_8_bits_agree_only_on_a_tpu(run, monkeypatch, platform, agree):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    a, b = np.random.default_rng(0).standard_normal((2, 64, 64), "float32")
+    rounded_a, rounded_b = (x.astype(jnp.bfloat16).astype("float32") for x in (a, b))
+    contenders = [
+        Contender("exact", lambda: a @ b),
+        Contender("rounded", lambda: rounded_a @ rounded_b),
+        Contender("wrong", lambda: 1.05 * a @ b),
+    ]
+    tolerance = linear.Shape(64, 64, 64, "float32").tolerance
+    _, result, _ = run({"case": lambda: Case("product", contenders, tolerance)})
+    assert labels(result["rows"]) == ["exact", *agree]
+
+
 def test_absent_peers_are_named_and_are_no_failure(run, monkeypatch):
     monkeypatch.setattr(harness, "PEERS", ("numpy", "a_missing_peer"))
     peer = attempt("peer", lambda: fail(Unavailable("too old")))
