@@ -57,6 +57,7 @@ def cases() -> dict[str, Callable[[], Case]]:
         "sum": lambda name: _compare(name, _problem(_uniform(EDGES)), "sum"),
         "mean": lambda name: _compare(name, _problem(_uniform(EDGES)), "mean"),
         "max": lambda name: _compare(name, _problem(_uniform(EDGES)), "max"),
+        "max of the senders' rows": _max_of_rows,
         "sum on a power-law graph": lambda name: _compare(name, _problem(_power_law()), "sum"),
         small: lambda name: _compare(name, _cora(path), "sum"),
         "sum, 10 times the edges": _scaling,
@@ -95,10 +96,14 @@ def _problem(ends: np.ndarray, nodes: int = NODES, features: int = FEATURES) -> 
     return Problem(normal((nodes, features)), normal((len(senders), 1)), senders, receivers)
 
 
+def _segment_max(messages: Any, receivers: Any, nodes: int) -> jax.Array:
+    peak = jax.ops.segment_max(messages, receivers, nodes)
+    return jnp.where(jnp.isneginf(peak), 0, peak)
+
+
 def _baseline(x: Any, y: Any, senders: Any, receivers: Any, reduce_op: str) -> jax.Array:
     if reduce_op == "max":
-        peak = jax.ops.segment_max(x[senders] * y, receivers, len(x))
-        return jnp.where(jnp.isneginf(peak), 0, peak)
+        return _segment_max(x[senders] * y, receivers, len(x))
     total = jax.ops.segment_sum(x[senders] * y, receivers, len(x))
     if reduce_op == "sum":
         return total
@@ -134,16 +139,33 @@ def _compare(name: str, problem: Problem, reduce_op: str) -> Case:
     return Case(name, contenders, with_chunk_size=with_chunk_size)
 
 
+def _with_gradient_to_x(op: Callable[..., jax.Array], reduce_op: str) -> Callable[..., Any]:
+    def run(x: Any, *others: Any) -> Any:
+        result, transpose = jax.vjp(lambda x: op(x, *others, reduce_op), x)
+        return result, *transpose(result)
+
+    return run
+
+
+def _max_of_rows(name: str) -> Case:
+    """There are no weights, as in GraphSAGE's pooling."""
+
+    def baseline(x: Any, senders: Any, receivers: Any, _: str) -> jax.Array:
+        return _segment_max(x[senders], receivers, len(x))
+
+    def ours(x: Any, senders: Any, receivers: Any, reduce_op: str) -> jax.Array:
+        return graph.send_u_recv(x, senders, receivers, reduce_op=reduce_op)
+
+    x, _, *ends = _problem(_uniform(EDGES)).arrays
+    ops: dict[str, Callable[..., jax.Array]] = {"jax.ops": baseline, "jaxce": ours}
+    return Case(
+        name, [jitted(label, _with_gradient_to_x(op, "max"), x, *ends) for label, op in ops.items()]
+    )
+
+
 def _to_nodes(name: str, problem: Problem) -> Case:
     """The weights are fixed, as in a GCN."""
-
-    def with_gradient(op: Callable[..., jax.Array]) -> Callable[..., Any]:
-        def run(x: Any, *others: Any) -> Any:
-            result, transpose = jax.vjp(lambda x: op(x, *others, "sum"), x)
-            return result, *transpose(result)
-
-        return run
-
+    with_gradient = functools.partial(_with_gradient_to_x, reduce_op="sum")
     contenders = [
         jitted("jax.ops", with_gradient(_baseline), *problem.arrays),
         jitted("jaxce", with_gradient(_ours), *problem.arrays),

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxce._arguments import is_floating
 from jaxce._graph.edges import At, Bundles, Edges, Input, keep_rows, take_rows
 from jaxce._graph.sweep import sweep
 
@@ -79,17 +79,9 @@ def sum_by(
     return sweep(as_edges, of_bundle, tables + operands, At.RECEIVER)
 
 
-@jax.custom_jvp
 def _constant_unless(filled: jax.Array, rows: jax.Array) -> jax.Array:
     """`rows`, with no derivative in empty slots, which may hold NaN or divide by 0.
 
-    Only the tangent is masked, since masking the values too would slow the sum down.
+    Masking the values too would slow the sum down. XLA removes a choice between equal arrays.
     """
-    return rows
-
-
-@_constant_unless.defjvp
-def _constant_unless_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    filled, rows = primals
-    tangent = keep_rows(filled, tangents[1]) if is_floating(rows) else tangents[1]
-    return _constant_unless(filled, rows), tangent
+    return keep_rows(filled, rows, lax.stop_gradient(rows))

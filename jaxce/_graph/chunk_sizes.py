@@ -9,6 +9,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
+from jaxce._arguments import is_floating
+from jaxce._autodiff import with_derivative_of
 from jaxce._graph.edges import Edges
 
 Result = TypeVar("Result")
@@ -38,6 +40,13 @@ def default_sizes(
     }
 
 
+def chunk_sizes(edges: Edges, width: int, examples: int = 1) -> dict[str, int]:
+    """By platform, the caller's chunk size or the default."""
+    if edges.chunk_size:
+        return dict.fromkeys(DEFAULT_CHUNKS, min(edges.count, edges.chunk_size))
+    return default_sizes(edges.count, width, examples)
+
+
 def on_platform(sizes: dict[str, int], run: Callable[[int], Result]) -> Result:
     """Calls `run` with the size for the platform that is compiled for."""
     if len(set(sizes.values())) == 1:
@@ -56,14 +65,13 @@ def with_chunk_size(
 
     Under `vmap`, the examples share one default chunk. `loop` may close over no traced value.
     """
-    return _sized(loop, edges.count, width, 1)(edges, list(arrays))
+    return _sized(loop, width, 1)(edges, list(arrays))
 
 
-def _sized(loop: Loop[Result], count: int, width: int, examples: int) -> Callable[..., Result]:
+def _sized(loop: Loop[Result], width: int, examples: int) -> Callable[..., Result]:
+    @jax.jit  # So that the loop is traced once for all its uses below.
     def plain(edges: Edges, arrays: Sequence[jax.Array]) -> Result:
-        if edges.chunk_size:
-            return loop(min(count, edges.chunk_size), edges, arrays)
-        sizes = default_sizes(count, width, examples)
+        sizes = chunk_sizes(edges, width, examples)
         return on_platform(sizes, lambda size: loop(size, edges, arrays))
 
     # vmap calls this in place of `plain`, which tells us how many examples share the chunk.
@@ -72,11 +80,22 @@ def _sized(loop: Loop[Result], count: int, width: int, examples: int) -> Callabl
             axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)
             return jax.vmap(functools.partial(loop, size), axes)(edges, arrays)
 
-        result = _sized(each, count, width, examples * batch)(*operands)
+        result = _sized(each, width, examples * batch)(*operands)
         return result, jax.tree.map(lambda _: True, result)
 
-    # custom_vmap cannot be transposed, so second derivatives go through the plain loop. This rule
-    # also hides the loop from a caller's jax.checkpoint, which would save values of every chunk.
+    sees_vmap = custom_vmap(plain)
+    sees_vmap.def_vmap(batched)
+
+    # custom_vmap cannot be transposed, so derivatives go through the plain loop. The custom_jvp
+    # hides that loop from a caller's checkpoint policy, which would save values of every chunk.
+    @jax.custom_jvp
+    def run(edges: Edges, arrays: Sequence[jax.Array]) -> Result:
+        return jax.tree.map(
+            lambda value, twin: with_derivative_of(value, twin) if is_floating(value) else value,
+            sees_vmap(edges, lax.stop_gradient(arrays)),
+            plain(edges, arrays),
+        )
+
     def derivative(primals: tuple, tangents: tuple) -> tuple[Result, Result]:
         edges, arrays = primals
         moving = {i: t for i, t in enumerate(tangents[1]) if not isinstance(t, SymbolicZero)}
@@ -86,8 +105,5 @@ def _sized(loop: Loop[Result], count: int, width: int, examples: int) -> Callabl
             [moving],
         )
 
-    sees_vmap = custom_vmap(plain)
-    sees_vmap.def_vmap(batched)
-    run = jax.custom_jvp(lambda edges, arrays: sees_vmap(edges, arrays))
     run.defjvp(derivative, symbolic_zeros=True)
     return run

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from jaxce._arguments import is_floating
+from jaxce._autodiff import with_derivative_of
 from jaxce._graph.edges import At, Edges, keep_rows
 from jaxce._graph.passes import Pass, add_up, without_derivative
 from jaxce._graph.reducers import divide_among, in_degree
@@ -22,7 +23,6 @@ from jaxce._graph.winners import (
     only_winners,
     peak_of_devices,
     settle,
-    with_derivative_of,
 )
 from jaxce._sharding.graph_rules import EDGES
 from jaxce._sharding.launch import launch

@@ -72,6 +72,14 @@ class Message:
         floating = jnp.issubdtype(self.dtype, jnp.floating)
         return accumulator_dtype(self.dtype) if floating else self.dtype
 
+    @property
+    def repeatable(self) -> bool:
+        """Whether every compilation rounds a message alike, as it does one sum or one product.
+
+        A division may become a product with an approximate reciprocal, and a dot has no set order.
+        """
+        return self.op in ("copy", "add", "sub", "mul")
+
     def inputs(self, features: Sequence[jax.Array]) -> list[Input]:
         return list(zip(self.places, features, strict=True))
 

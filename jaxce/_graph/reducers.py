@@ -8,17 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxce._autodiff import with_derivative_of
 from jaxce._graph.bundles import sum_by
 from jaxce._graph.edges import At, Chunk, Edges, keep_rows
 from jaxce._graph.messages import Features, Gradients, Message, Saved, feature_gradients
-from jaxce._graph.sweep import run_chunked, sum_at_receivers, sweep
+from jaxce._graph.sweep import run_chunked, sum_at_receivers
 from jaxce._graph.winners import (
     MinOrMax,
+    Winners,
+    compare_with_peak,
     find_leaders,
+    find_peak,
     only_winners,
-    peak_of_devices,
     settle,
-    with_derivative_of,
 )
 from jaxce._sharding.varying import psum
 
@@ -67,8 +69,7 @@ class Extreme:
         if any(wanted):
             peak, saved = self._with_winners(edges, features)
         else:
-            local = sweep(edges, self.message, self.message.inputs(features), At.RECEIVER, self.op)
-            peak, saved = peak_of_devices(edges.axes, self.op, local), Saved()
+            peak, saved = find_peak(edges, self.message, self.op, features), Saved()
         return keep_rows(in_degree(edges) > 0, peak).astype(self.message.dtype), saved
 
     def backward(
@@ -85,12 +86,7 @@ class Extreme:
         return feature_gradients(edges, self.message, features, wanted, inputs, only_winners)
 
     def _with_winners(self, edges: Edges, features: Features) -> tuple[jax.Array, Saved[jax.Array]]:
-        def apply(chunk: Chunk, arrays: Features) -> list[jax.Array]:
-            return [self.message(*map(chunk.read, self.message.places, arrays))]
-
-        loop = functools.partial(find_leaders, apply, self.op)
-        (leaders,) = run_chunked(loop, apply, edges, lax.stop_gradient(features))
-        peak, marks, ties = settle(edges, self.op, self.split_ties, leaders)
+        peak, marks, ties = self._winners(edges, lax.stop_gradient(features))
         # A second derivative differentiates this forward pass. The peak gets the derivative of the
         # winners' sum, so that it follows the tie rule too. XLA drops the sum's unused value.
         total = sum_at_receivers(
@@ -100,6 +96,17 @@ class Extreme:
         )
         peak = with_derivative_of(peak, divide_among(total, ties))
         return peak, Saved(ties=ties, marks=marks)
+
+    def _winners(self, edges: Edges, features: Features) -> Winners[jax.Array]:
+        if self.message.repeatable:
+            return compare_with_peak(edges, self.message, self.op, self.split_ties, features)
+
+        def apply(chunk: Chunk, arrays: Features) -> list[jax.Array]:
+            return [self.message(*map(chunk.read, self.message.places, arrays))]
+
+        loop = functools.partial(find_leaders, apply, self.op)
+        (leaders,) = run_chunked(loop, apply, edges, features)
+        return settle(edges, self.op, self.split_ties, leaders)
 
 
 def in_degree(edges: Edges) -> jax.Array:

@@ -1,6 +1,5 @@
 """The graph ops in plain `jax.numpy` on whole arrays, with an array of all the messages."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxce._arguments import AnyArray, in_range, is_floating
+from jaxce._autodiff import with_derivative_of
 from jaxce._graph.edges import At, Edges
 from jaxce._graph.messages import Message
 
@@ -100,22 +100,18 @@ def softmax(edges: Edges, scores: jax.Array) -> jax.Array:
     return weights / jnp.where(kept, total[segments], 1)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _extreme(op: str, ties: str, size: int, values: jax.Array, segments: jax.Array) -> jax.Array:
-    return (jax.ops.segment_max if op == "max" else jax.ops.segment_min)(values, segments, size)
-
-
-@_extreme.defjvp
-def _extreme_jvp(op: str, ties: str, size: int, primals: tuple, tangents: tuple) -> tuple:
-    # JAX's own rule knows only one way to treat ties, and counts its initial infinity as one.
-    values, segments = primals
-    result = _extreme(op, ties, size, values, segments)
+    extreme = jax.ops.segment_max if op == "max" else jax.ops.segment_min
+    result = extreme(jax.lax.stop_gradient(values), segments, size)
+    if not is_floating(values):
+        return result
+    # JAX's own derivative knows only one way to treat ties, and counts its initial infinity as one.
     tied = (values == result[segments]) | jnp.isnan(values)
-    tangent = jax.ops.segment_sum(jnp.where(tied, tangents[0], 0), segments, size)
+    winners = jax.ops.segment_sum(jnp.where(tied, values, 0), segments, size)
     if ties == "split":
         count = jax.ops.segment_sum(tied.astype(jnp.int32), segments, size)
-        tangent /= jnp.maximum(count, 1).astype(tangent.dtype)
-    return result, tangent
+        winners /= jnp.maximum(count, 1).astype(winners.dtype)
+    return with_derivative_of(result, winners)
 
 
 def _segments(index: jax.Array, size: int) -> jax.Array:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxce._autodiff import with_derivative_of
 from jaxce._slicing import loop_slice
 
 
@@ -32,14 +33,17 @@ def _get_rows_jvp(size: int, primals: tuple, tangents: tuple) -> tuple[jax.Array
 def fill_rows(array: jax.Array, start: jax.Array, rows: jax.Array) -> jax.Array:
     """Writes `rows` from `start` on, over rows whose tangent is zero."""
 
-    def fill(dtype: jax.typing.DTypeLike) -> jax.Array:
-        old, new = (lax.bitcast_convert_type(x, dtype) for x in (array, rows))
-        filled = lax.dynamic_update_slice_in_dim(old, new, start, 0, allow_negative_indices=False)
-        return lax.bitcast_convert_type(filled, array.dtype)
+    def fill(old: jax.Array, new: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(old, new, start, 0, allow_negative_indices=False)
+
+    def fill_bits(old: jax.Array, new: jax.Array) -> jax.Array:
+        bits = fill(*(lax.bitcast_convert_type(x, jnp.uint16) for x in (old, new)))
+        # A bitcast has a derivative of zero.
+        return with_derivative_of(lax.bitcast_convert_type(bits, old.dtype), fill(old, new))
 
     if array.dtype != jnp.bfloat16:
-        return fill(array.dtype)
-    return lax.platform_dependent(cpu=lambda: fill(jnp.uint16), default=lambda: fill(array.dtype))
+        return fill(array, rows)
+    return lax.platform_dependent(array, rows, cpu=fill_bits, default=fill)
 
 
 @fill_rows.defjvp

@@ -1,8 +1,10 @@
 """Which edges hold each node's minimum or maximum.
 
-Two compilations of one formula need not round alike, so a recomputed message cannot be compared
-with a saved extreme. The pass that finds the extremes therefore marks the winners too, with one bit
-for each entry of each message, and derivatives only read the marks.
+Derivatives only read marks, one bit for each entry of each message, that the forward pass sets.
+
+Two compilations of one formula need not round alike, so in general a recomputed message cannot be
+compared with an extreme. `find_leaders` therefore marks the winners in the pass that finds the
+extremes. `compare_with_peak` is faster, for messages that have only one way to round.
 """
 
 import math
@@ -14,7 +16,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxce._arguments import is_floating
+from jaxce._graph.chunk_sizes import chunk_sizes
 from jaxce._graph.edges import At, Chunk, Edges
+from jaxce._graph.messages import Features, Message
 from jaxce._graph.sweep import Apply, empty_total, fold, result_types, sum_at_receivers, sweep
 from jaxce._sharding.merge import Axes
 from jaxce._sharding.varying import pmax, pmin, vary, varying
@@ -52,6 +56,29 @@ class Winners(NamedTuple, Generic[Leaf]):
     ties: Leaf | None
 
 
+def find_peak(edges: Edges, message: Message, op: MinOrMax, features: Features) -> jax.Array:
+    """The extreme of each node's messages, over the edges of every device."""
+    local = sweep(edges, message, message.inputs(features), At.RECEIVER, op)
+    return peak_of_devices(edges.axes, op, local)
+
+
+def compare_with_peak(
+    edges: Edges, message: Message, op: MinOrMax, split_ties: bool, features: Features
+) -> Winners[jax.Array]:
+    """Finds the extremes in one pass, and in a second the `repeatable` messages that equal them."""
+    width = max(math.prod(array.shape[1:]) for array in features)
+    one_chunk = chunk_sizes(edges, width)["cpu"] == edges.count
+    features = [_pinned(array, one_chunk) if is_floating(array) else array for array in features]
+    peak = find_peak(edges, message, op, features)
+    marks = sweep(
+        edges,
+        lambda peak, *rows: _pack(_same(message(*rows), peak)),
+        [(At.RECEIVER, peak), *message.inputs(features)],
+        At.EDGE,
+    )
+    return _with_ties(edges, split_ties, peak, marks)
+
+
 def find_leaders(
     apply: Apply, op: MinOrMax, size: int, edges: Edges, arrays: Sequence[jax.Array]
 ) -> list[Leaders]:
@@ -84,7 +111,7 @@ def find_leaders(
 
 def settle(edges: Edges, op: MinOrMax, split_ties: bool, leaders: Leaders) -> Winners[jax.Array]:
     """Clears the marks that a later chunk or another device has beaten, and counts the rest."""
-    peak, shape = peak_of_devices(edges.axes, op, leaders.peak), leaders.peak.shape[1:]
+    peak = peak_of_devices(edges.axes, op, leaders.peak)
     overtaken = jnp.where(_same(leaders.peak, peak), leaders.overtaken, 0)
 
     def still_leading(marks: jax.Array, position: jax.Array, overtaken: jax.Array) -> jax.Array:
@@ -92,13 +119,7 @@ def settle(edges: Edges, op: MinOrMax, split_ties: bool, leaders: Leaders) -> Wi
 
     positions = jnp.arange(edges.count, dtype=jnp.int32)
     inputs = [(At.EDGE, leaders.marks), (At.EDGE, positions), (At.RECEIVER, overtaken)]
-    marks = sweep(edges, still_leading, inputs, At.EDGE)
-    if not split_ties:
-        return Winners(peak, marks, None)
-    ties = sum_at_receivers(
-        edges, lambda m: _unpack(m, shape).astype(jnp.int32), [(At.EDGE, marks)]
-    )
-    return Winners(peak, marks, ties)
+    return _with_ties(edges, split_ties, peak, sweep(edges, still_leading, inputs, At.EDGE))
 
 
 def peak_of_devices(axes: Axes, op: MinOrMax, local: jax.Array) -> jax.Array:
@@ -114,15 +135,27 @@ def only_winners(marks: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.where(_unpack(marks, rows.shape[1:]), rows, 0)
 
 
-@jax.custom_jvp
-def with_derivative_of(value: jax.Array, source: jax.Array) -> jax.Array:
-    """`value`, differentiated as if it were `source`, whose own value is never computed."""
-    return value
+def _with_ties(
+    edges: Edges, split_ties: bool, peak: jax.Array, marks: jax.Array
+) -> Winners[jax.Array]:
+    if not split_ties:
+        return Winners(peak, marks, None)
+    shape = peak.shape[1:]
+    ties = sum_at_receivers(
+        edges, lambda m: _unpack(m, shape).astype(jnp.int32), [(At.EDGE, marks)]
+    )
+    return Winners(peak, marks, ties)
 
 
-@with_derivative_of.defjvp
-def _with_derivative_of_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    return with_derivative_of(*primals), tangents[1]
+def _pinned(array: jax.Array, one_chunk: bool) -> jax.Array:
+    """Makes every later pass read the very same `array`, and not compute its own.
+
+    On a CPU `_stored` makes a copy, which a pass over several chunks does not need: the operands of
+    a loop are in memory anyway.
+    """
+    if one_chunk:
+        return _stored(array)[0]
+    return lax.platform_dependent(array, cpu=lambda a: a, default=lax.optimization_barrier)
 
 
 def _stored(*arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -147,11 +180,16 @@ def _same(a: jax.Array, b: jax.Array) -> jax.Array:
 def _pack(flags: jax.Array) -> jax.Array:
     """Packs each row's flags into bytes. Bit `b` of the bytes holds the `b`-th eighth of a row."""
     flags = flags.reshape(len(flags), math.prod(flags.shape[1:])).astype(jnp.uint8)
-    eighths = jnp.split(jnp.pad(flags, [(0, 0), (0, -flags.shape[1] % 8)]), 8, axis=1)
-    return sum((eighth << bit for bit, eighth in enumerate(eighths) if bit), eighths[0])
+    flags = jnp.pad(flags, [(0, 0), (0, -flags.shape[1] % 8)])
+    eighths = flags.reshape(len(flags), 8, flags.shape[1] // 8)
+    return jnp.sum(eighths << _bits(), 1, dtype=jnp.uint8)
 
 
 def _unpack(marks: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    bits = marks[:, None, :] >> jnp.arange(8, dtype=jnp.uint8)[None, :, None] & 1
+    bits = marks[:, None, :] >> _bits() & 1
     flags = bits.reshape(len(marks), 8 * marks.shape[1])[:, : math.prod(shape)]
     return flags.reshape(len(marks), *shape).astype(bool)
+
+
+def _bits() -> jax.Array:
+    return jnp.arange(8, dtype=jnp.uint8)[None, :, None]
