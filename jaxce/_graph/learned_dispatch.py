@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxce._arguments import AnyArray, ArrayLike, as_array, as_implementation
+from jaxce._arguments import AnyArray, ArrayLike, as_array, as_implementation, in_range
+from jaxce._draws import Draw
 from jaxce._graph import learned, reference
 from jaxce._graph.adjacency import Adjacency, read_graph
 from jaxce._graph.arguments import (
@@ -18,12 +20,14 @@ from jaxce._graph.arguments import (
     result_dtype,
 )
 from jaxce._graph.chunk_sizes import LEARNED_CHUNKS, default_sizes, on_platform
-from jaxce._graph.edges import At, Edges
+from jaxce._graph.edges import At, Chunk, Edges, keep_rows
 from jaxce._graph.keys import keys_as_integers, restore_keys
 from jaxce._graph.message_function import CheckedFunction, MessageFunction, PyTree
 from jaxce._graph.passes import Pass, widen
+from jaxce._graph.randomness import checked_sizes
 from jaxce._graph.shards import dims_of, on_mesh
 from jaxce._graph.tracing import Traced, trace
+from jaxce._linen_state import may_use_linen, repeatable
 from jaxce._sharding.graph_rules import EDGES, over_rows
 from jaxce._sharding.launch import distribute, gather
 from jaxce._sharding.merge import as_axes
@@ -89,28 +93,60 @@ def dispatch_learned(
         implementation=implementation,
         reduces=True,
     )
-    function = CheckedFunction(message_fn, jax.tree.structure(trees), reduction, with_edges)
+    structure = jax.tree.structure(trees)
+    function = CheckedFunction(repeatable(message_fn), structure, reduction, with_edges)
     sizes = (num_senders or 0, out_size, as_chunk_size(chunk_size))
     run = _run_reference if implementation == "reference" else _run
 
-    # What the function closes over may have changed since the last call, so it is traced anew.
-    @jax.jit
-    def op(index: list[jax.Array], arrays: list[jax.Array]) -> PyTree:
+    operands = [fit_int32(x) for x in index.values()], list(arrays.values())
+    count = index["receivers"].shape[0]
+    empty = isinstance(count, int) and not count
+
+    def read(index: list[jax.Array], arrays: list[jax.Array]) -> tuple[Edges, list[jax.Array]]:
         (senders, receivers), arrays = jax.tree.map(jnp.asarray, (index, arrays))
-        if empty := isinstance(receivers.shape[0], int) and not receivers.shape[0]:
+        if empty:
             # Few functions can be traced on no rows, so each shard gets one edge of padding.
             senders = receivers = vary(jnp.full(placement.shards(EDGES), -1), varying(index))
             arrays = [
                 jnp.zeros((len(senders), *x.shape[1:]), x.dtype) if at is At.EDGE else x
                 for at, x in zip(places, arrays, strict=True)
             ]
-        edges = Edges(senders, receivers, *sizes, placement.axes(EDGES))
+        return Edges(senders, receivers, *sizes, placement.axes(EDGES)), arrays
+
+    if may_use_linen(message_fn):
+        # Linen keeps the parameters and whatever `setup` computes in a layer's first call. That
+        # call must therefore be in the caller's own trace. Under jit it is dead code.
+        size = count if run is _run_reference else _first_size(placement, count, sizes[-1])
+        size = 1 if empty else size
+        rows = jax.jit(lambda *x: _real_rows(placement, places, size, *read(*x)))(*operands)
+        function(size, *rows)
+
+    # What the function closes over may have changed since the last call, so it is traced anew.
+    @jax.jit
+    def op(index: list[jax.Array], arrays: list[jax.Array]) -> PyTree:
+        edges, arrays = read(index, arrays)
         result = run(function, ties, placement, edges, places, arrays)
         if empty and with_edges:
             result = result[0], jax.tree.map(lambda x: x[:0], gather(placement, result[1]))
         return restore_keys(result)
 
-    return op([fit_int32(x) for x in index.values()], list(arrays.values()))
+    return op(*operands)
+
+
+def _first_size(placement: Placement, count: int, chunk_size: int | None) -> int:
+    """The edges that the function is first given, of `count` in all."""
+    return min(count // placement.shards(EDGES), chunk_size or _PROBE)
+
+
+def _real_rows(
+    placement: Placement, places: Sequence[At], size: int, edges: Edges, arrays: list[jax.Array]
+) -> list[jax.Array]:
+    """The first real edge's rows, `size` times over, or zeros if there is none."""
+    edges, arrays = gather(placement, (edges, lax.stop_gradient(arrays)))
+    with on_mesh(placement):
+        first = Chunk(edges, jnp.argmax(in_range(edges.receivers, edges.num_receivers)), 1)
+        rows = [keep_rows(first.real, x) for x in map(first.read, places, arrays)]
+        return [jnp.broadcast_to(x, (size, *x.shape[1:])) for x in rows]
 
 
 def _run(
@@ -129,13 +165,18 @@ def _run(
         rows = vary([jnp.zeros((size, *x.shape[1:]), x.dtype) for x in arrays], axes)
         return trace(lambda *rows: vary(function(size, *rows), axes), rows, size)
 
-    first_size = min(count, edges.chunk_size or _PROBE)
+    first_size = _first_size(placement, edges.count, edges.chunk_size)
     with on_mesh(placement):
         first = trace_for(first_size)
     placement = _with_mesh_of(placement, first[1])
 
+    def traced_for(size: int) -> tuple[Traced, list[jax.Array]]:
+        return first if size == first_size else trace_for(size)
+
     def run(size: int) -> PyTree:
-        traced, parameters = first if size == first_size else trace_for(size)
+        traced, parameters = traced_for(size)
+        if size < count or edges.axes:
+            traced = traced.with_keys_apart(len(arrays))
         # JAX keeps the pass beyond this call, so it must not close over the caller's function.
         reduction, targets = function.reduction, function.targets(traced.results)
         spec = Pass(
@@ -152,10 +193,14 @@ def _run(
             reduced = learned.reduce(spec, edges, operands, reduction, ties)
         return function.to_result(traced.results, reduced)
 
+    def draws_for(size: int) -> Sequence[Draw]:
+        return traced_for(size)[0].draws
+
+    sizes = {"default": first_size}
+    if not edges.chunk_size:
+        sizes = default_sizes(count, first[0].width, budgets=LEARNED_CHUNKS)
     with on_mesh(placement):
-        if edges.chunk_size:
-            return run(first_size)
-        return on_platform(default_sizes(count, first[0].width, budgets=LEARNED_CHUNKS), run)
+        return on_platform(checked_sizes(sizes, count, placement, axes, draws_for, first_size), run)
 
 
 def _run_reference(

@@ -36,6 +36,7 @@ def message_passing(
     Args:
       message_fn: Maps a chunk's rows of the three pytrees to a pytree of messages, `[chunk, ...]`.
         It must treat each row on its own. It may close over parameters, which get their gradients.
+        To draw random numbers for each edge, it needs a key for each edge in `edges`.
       senders: Integer rows of `sender_nodes`, `[E]`, or an `Adjacency` in place of both indices.
       receivers: Integer rows of the result, `[E]`, in any order.
       edges: A pytree of arrays `[E, ...]`, or None. Integers and PRNG keys are allowed.

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jaxce._draws import Draw, find_draws, keep_keys_apart
 from jaxce._sharding.varying import varying
 
 
@@ -21,15 +22,22 @@ class Traced:
       shardings: How each of those inputs was split during tracing.
       results: The function's result, with a shape and dtype for each array.
       width: The most entries that an edge has in any array that the function reads or forms.
+      draws: Its random draws, also those that became parameters.
     """
 
     jaxpr: core.Jaxpr
     shardings: Sequence[jax.NamedSharding]
     results: Any
     width: int
+    draws: Sequence[Draw]
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         return jax.core.eval_jaxpr(self.jaxpr, (), *arrays)
+
+    def with_keys_apart(self, rows: int) -> "Traced":
+        """The function of `rows` arrays of rows, with each edge drawing from its own key alone."""
+        flags = [i < rows for i in range(len(self.jaxpr.invars))]
+        return dataclasses.replace(self, jaxpr=keep_keys_apart(self.jaxpr, flags))
 
 
 def trace(
@@ -68,9 +76,8 @@ def trace(
     values = jax.core.eval_jaxpr(part([*whole.constvars], once, parameters), (), *closed.consts)
     largest = max((math.prod(getattr(x.aval, "shape", ())) for x in on_rows), default=0)
     jaxpr = part([*whole.invars, *parameters], per_chunk, [*whole.outvars])
-    return Traced(
-        jaxpr, [jax.typeof(x).sharding for x in (*rows, *values)], results, largest // size
-    ), values
+    shardings = [jax.typeof(x).sharding for x in (*rows, *values)]
+    return Traced(jaxpr, shardings, results, largest // size, find_draws(whole)), values
 
 
 def _variables(atoms: Sequence[object]) -> list[core.Var]:

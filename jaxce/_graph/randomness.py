@@ -1,0 +1,59 @@
+"""Refuses a message function whose random numbers would repeat in each chunk or on each device."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+
+from jaxce._draws import Draw, may_span_rows, spans_rows
+from jaxce._sharding.graph_rules import EDGES
+from jaxce._sharding.placement import Placement
+
+
+def checked_sizes(
+    sizes: dict[str, int],
+    count: int,
+    placement: Placement,
+    varying_axes: frozenset[str],
+    draws_for: Callable[[int], Sequence[Draw]],
+    traced_size: int,
+) -> dict[str, int]:
+    """Returns chunk sizes with which no draw repeats, or raises.
+
+    Args:
+      sizes: The chunk size by platform.
+      count: The edges on a device.
+      placement: Where the edges lie.
+      varying_axes: The axes of the caller's `shard_map` along which the rows are typed as varying.
+      draws_for: Traces the function for a number of edges, and returns its draws.
+      traced_size: A number for which it has been traced already.
+    """
+    several_chunks = sizes.get(jax.default_backend(), sizes["default"]) < count
+    manual = varying_axes.intersection(placement.nontrivial(placement.manual_axes(EDGES)))
+
+    def repeats(draw: Draw) -> bool:
+        # Inside shard_map the caller may have given each device a key of its own.
+        shared = not manual <= draw.keys.manual_axis_type.varying
+        return several_chunks or placement.shards(EDGES) > 1 or shared
+
+    def along_edges(counted: Callable[[Draw], bool]) -> bool:
+        draws = list(filter(counted, draws_for(traced_size)))
+        if not draws:
+            return False
+        try:
+            more = draws_for(2 * traced_size)
+        except (TypeError, ValueError):  # The function has the chunk's size written into it.
+            return may_span_rows(draws, traced_size)
+        return spans_rows(draws, list(filter(counted, more)))
+
+    if along_edges(repeats):
+        where = "in each chunk of edges" if several_chunks else "on each device"
+        raise ValueError(
+            "message_fn draws random numbers for many edges from one key, as a dropout layer does, "
+            f"so the same numbers would repeat {where}. Give each edge a key: pass "
+            "edges=jax.random.split(key, len(senders)), alone or in a pytree, and jax.vmap the "
+            "draw over those keys."
+        )
+    # One chunk is right on this platform, and the program may yet be compiled for another.
+    if not several_chunks and min(sizes.values()) < count and along_edges(lambda _: True):
+        return dict.fromkeys(sizes, count)
+    return sizes
