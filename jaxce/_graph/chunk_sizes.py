@@ -99,11 +99,14 @@ def _sized(loop: Loop[Result], width: int, examples: int) -> Callable[..., Resul
     def derivative(primals: tuple, tangents: tuple) -> tuple[Result, Result]:
         edges, arrays = primals
         moving = {i: t for i, t in enumerate(tangents[1]) if not isinstance(t, SymbolicZero)}
-        return jax.jvp(
+        _, moves = jax.jvp(
             lambda moved: plain(edges, [moved.get(i, array) for i, array in enumerate(arrays)]),
             [{i: arrays[i] for i in moving}],
             [moving],
         )
+        # The plain loop's value will not do: a caller's scan would split that loop, and store for
+        # all chunks whatever does not change from one of its own steps to the next.
+        return run(edges, arrays), moves
 
     run.defjvp(derivative, symbolic_zeros=True)
     return run

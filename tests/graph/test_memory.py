@@ -45,6 +45,18 @@ def test_no_temporary_holds_the_features_of_every_edge(name, y_features, transfo
     assert temporaries(run, *operands(y_features)) < 40 * EDGES
 
 
+def test_a_scan_of_layers_stores_no_rows_of_the_weights_that_they_share():
+    def run(features, *index):
+        x, y = features
+
+        def layer(x, _):
+            return graph.send_ue_recv(x, y, *index, message_op="mul"), None
+
+        return grad_of_grad(lambda x: (jax.lax.scan(layer, x[0], length=2)[0] ** 2).sum())([x])
+
+    assert temporaries(run, *operands(1)) < 40 * EDGES
+
+
 def test_finding_the_winners_does_not_copy_the_nodes_for_each_chunk():
     """That would make the time grow with the nodes times the edges."""
     features, *index = operands(1)
