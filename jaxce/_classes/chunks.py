@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxce._sharding.varying import vary, varying
+from jaxce._slicing import loop_slice
+
 Carry = TypeVar("Carry")
 Inputs = TypeVar("Inputs")
 Outputs = TypeVar("Outputs")
@@ -66,61 +69,78 @@ class Chunks:
         body: Callable[[Carry, Inputs], tuple[Carry, Outputs]],
         carry: Carry,
         inputs: Inputs,
-        skipped: Callable[[Inputs], Outputs],
+        zeros: Outputs,
     ) -> tuple[Carry, Outputs]:
         """Runs `body` on each chunk.
 
-        Unlike in `lax.scan`, inputs and outputs start with the token axes: this method cuts them
-        into chunks and joins them again.
+        Unlike in `lax.scan`, inputs and outputs start with the token axes. This method reads each
+        chunk's rows from the inputs, and writes its outputs over `zeros`, so that no second array
+        as large as either exists.
 
-        A spare slot's inputs are zeros. A packed chunk of ignored tokens alone does not run `body`,
-        and its outputs are `skipped(inputs)`.
+        A spare slot's inputs are zeros. A packed chunk of ignored tokens alone does not run `body`.
         """
-        rows = jax.tree.map(self._flatten, inputs)
         if self.count == 1:
-            carry, outputs = body(carry, rows)
+            carry, outputs = body(carry, jax.tree.map(self.flatten, inputs))
             return carry, jax.tree.map(self._unflatten, outputs)
+        rows, outputs = jax.tree.map(self._arrange, (inputs, zeros))
 
-        def packed(carry: Carry, tokens: jax.Array) -> tuple[Carry, Outputs]:
-            # The rows are gathered before the `cond`: `vmap` inside `shard_map` fails on a branch
-            # that indexes by the loop's counter. Kept tokens come first, so the first token tells
-            # whether the chunk has any.
-            any_kept, chunk = self.kept.ravel()[tokens[0]], _take_rows(rows, tokens)
-            return lax.cond(any_kept, body, lambda carry, x: (carry, skipped(x)), carry, chunk)
+        def skip(carry: Carry, _: Inputs) -> tuple[Carry, Outputs]:
+            return carry, jax.tree.map(self._chunk_of_zeros, zeros)
+
+        def step(state: tuple[Carry, Outputs], where: jax.Array) -> tuple[tuple, None]:
+            # The rows are read before the `cond`: `vmap` inside `shard_map` fails on a branch that
+            # indexes by the loop's counter.
+            (carry, outputs), chunk = state, jax.tree.map(lambda x: self._read(x, where), rows)
+            if self.order is None:
+                carry, new = body(carry, chunk)
+            else:  # Kept tokens come first, so the first token tells whether the chunk has any.
+                carry, new = lax.cond(self.kept.ravel()[where[0]], body, skip, carry, chunk)
+            return (carry, jax.tree.map(lambda x, y: self._write(x, where, y), outputs, new)), None
 
         # A trip count that depends on the data would have no second derivative, and without the
         # checkpoint a second derivative would save every chunk's logits.
+        checkpointed = jax.checkpoint(step, prevent_cse=False)
+        (carry, outputs), _ = lax.scan(checkpointed, (carry, outputs), self._positions())
+        return carry, jax.tree.map(self._restore, outputs)
+
+    def _positions(self) -> jax.Array:
+        """What `_read` and `_write` take for each chunk: its number, or its tokens if packed."""
         if self.order is None:
-            step = jax.checkpoint(body, prevent_cse=False)
-            carry, outputs = lax.scan(step, carry, jax.tree.map(self._strided, rows))
-        else:
-            tokens = jnp.pad(self.order, (0, self._spare), constant_values=self.kept.size)
-            step = jax.checkpoint(packed, prevent_cse=False)
-            carry, outputs = lax.scan(step, carry, tokens.reshape(self.count, self.size))
-        return carry, jax.tree.map(self._join, outputs)
+            return jnp.arange(self.count, dtype=jnp.int32)
+        spare = jnp.arange(self.kept.size, self.count * self.size, dtype=self.order.dtype)
+        return jnp.concatenate([self.order, spare]).reshape(self.count, self.size)
 
-    @property
-    def _spare(self) -> int:
-        return self.count * self.size - self.kept.size
+    def _arrange(self, x: jax.Array) -> jax.Array:
+        """`x` as `[tokens, ...]` if the chunks are packed, and else as `[size, count, ...]`."""
+        x = self.flatten(x)
+        if self.order is not None:
+            return x
+        x = jnp.pad(x, [(0, self.count * self.size - len(x))] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(self.size, self.count, *x.shape[1:])
 
-    def _flatten(self, x: jax.Array) -> jax.Array:
+    def _restore(self, x: jax.Array) -> jax.Array:
+        if self.order is None:
+            x = x.reshape(self.count * self.size, *x.shape[2:])[: self.kept.size]
+        return self._unflatten(x)
+
+    def _read(self, x: jax.Array, where: jax.Array) -> jax.Array:
+        if self.order is None:
+            return loop_slice(x, where, 1, axis=1)[:, 0]
+        return x.at[where].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    def _write(self, x: jax.Array, where: jax.Array, rows: jax.Array) -> jax.Array:
+        if self.order is None:
+            return lax.dynamic_update_index_in_dim(x, rows, where, 1, allow_negative_indices=False)
+        return x.at[where].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+    def _chunk_of_zeros(self, like: jax.Array) -> jax.Array:
+        return vary(
+            jnp.zeros((self.size, *like.shape[self.kept.ndim :]), like.dtype), varying(like)
+        )
+
+    def flatten(self, x: jax.Array) -> jax.Array:
+        """`x` with one axis in place of the token axes."""
         return x.reshape(self.kept.size, *x.shape[self.kept.ndim :])
 
     def _unflatten(self, x: jax.Array) -> jax.Array:
         return x.reshape((*self.kept.shape, *x.shape[1:]))
-
-    def _strided(self, x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, self._spare)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(self.size, self.count, *x.shape[1:]).swapaxes(0, 1)
-
-    def _join(self, x: jax.Array) -> jax.Array:
-        slots = (self.count * self.size, *x.shape[2:])
-        if self.order is None:
-            return self._unflatten(x.swapaxes(0, 1).reshape(slots)[: self.kept.size])
-        slot_of_token = jnp.argsort(self.order)
-        by_slot = x.reshape(slots).at[slot_of_token]
-        return self._unflatten(by_slot.get(mode="promise_in_bounds", wrap_negative_indices=False))
-
-
-def _take_rows(rows: Inputs, tokens: jax.Array) -> Inputs:
-    return jax.tree.map(lambda x: x.at[tokens].get(mode="fill", fill_value=0), rows)

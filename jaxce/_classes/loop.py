@@ -84,7 +84,7 @@ class Loop:
             return None, self._results(*inputs)
 
         inputs = self._by_token(self.operands), logits
-        return self.chunks.scan(step, None, inputs, lambda x: self._no_results(*x))[1]
+        return self.chunks.scan(step, None, inputs, self._no_results(*inputs))[1]
 
     def results_and_gradients(
         self, logits: Logits, cotangents: Cotangents, wanted: Operands[bool]
@@ -97,14 +97,11 @@ class Loop:
             by_token = self._to_stack(gradients, inputs[0])
             return add(total, self._shared(gradients)), (results, by_token)
 
-        def skipped(inputs: _Inputs) -> tuple[Results, Operands]:
-            rows, logits, _ = inputs
-            zeros = jax.tree.map(self._zeros, select(rows, wanted))
-            return self._no_results(rows, logits), self._to_stack(zeros, rows)
-
-        total = jax.tree.map(self._zeros, self._shared(select(self.operands, wanted)))
-        inputs = self._by_token(self.operands), logits, vary(cotangents, self._token_axes)
-        total, outputs = self.chunks.scan(step, total, inputs, skipped)
+        rows, zeros = self._by_token(self.operands), select(self.operands, wanted)
+        zeros = jax.tree.map(self._zeros, zeros)
+        inputs = rows, logits, vary(cotangents, self._token_axes)
+        outputs = self._no_results(rows, logits), self._to_stack(zeros, rows)
+        total, outputs = self.chunks.scan(step, self._shared(zeros), inputs, outputs)
         results, stacked = outputs
         return results, overlay(total, jax.tree.map(lambda x: x.astype(self.call.dtype), stacked))
 
@@ -185,8 +182,12 @@ class Loop:
         return jax.tree.map(store, rows, self._by_token(gradients))
 
     def _no_results(self, rows: Operands, logits: Logits) -> Results:
-        types = jax.eval_shape(self._results, rows, logits)
-        return vary({n: jnp.zeros(t.shape, t.dtype) for n, t in types.items()}, self._token_axes)
+        """Zeros in place of every token's results."""
+        shape = self.chunks.kept.shape
+        flat = jax.tree.map(self.chunks.flatten, (rows, logits))
+        types = jax.eval_shape(self._results, *flat)
+        zeros = {name: jnp.zeros((*shape, *t.shape[1:]), t.dtype) for name, t in types.items()}
+        return vary(zeros, self._token_axes)
 
     def _zeros(self, like: jax.Array) -> jax.Array:
         return vary(jnp.zeros(like.shape, self.call.dtype), varying(like))
