@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxce._autodiff import with_derivative_of
 from jaxce._classes.columns import Columns
-from jaxce._classes.pullback import with_derivative_of
 
 Leaf = TypeVar("Leaf")
 Other = TypeVar("Other")
@@ -173,15 +173,24 @@ def _has_float32_range(dtype: np.dtype) -> bool:
     return jnp.finfo(dtype).minexp <= jnp.finfo(jnp.float32).minexp
 
 
-def _dot(a: jax.Array, b: jax.Array, precision: lax.PrecisionLike, wide: np.dtype) -> jax.Array:
-    return jnp.dot(a, b, precision=precision, preferred_element_type=wide)
+def dot(a: jax.Array, b: jax.Array, precision: lax.PrecisionLike, wide: np.dtype) -> jax.Array:
+    """`a @ b` for a matrix `b`, accumulated to `wide`."""
+    # While qwix traces a model, it replaces `jnp.dot` and `lax.dot_general`, but not `lax.dot`. Our
+    # `jit` would keep the replacement for later models, and our backward pass would not match it.
+    return lax.dot(
+        a,
+        b,
+        dimension_numbers=(((a.ndim - 1,), (0,)), ((), ())),
+        precision=precision,
+        preferred_element_type=wide,
+    )
 
 
 # A caller's `jax.checkpoint` policy that saves products would save every chunk's logits. It cannot
 # see a product that is inside a `custom_jvp`.
-_product = jax.custom_jvp(_dot, nondiff_argnums=(2, 3))
+_product = jax.custom_jvp(dot, nondiff_argnums=(2, 3))
 _product.defjvp(
     lambda precision, wide, primals, tangents: jax.jvp(
-        functools.partial(_dot, precision=precision, wide=wide), primals, tangents
+        functools.partial(dot, precision=precision, wide=wide), primals, tangents
     )
 )

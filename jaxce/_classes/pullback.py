@@ -34,18 +34,6 @@ def value_and_gradients(
     return results, transpose(matched)[0]
 
 
-@jax.custom_jvp
-def with_derivative_of(value: jax.Array, twin: jax.Array) -> jax.Array:
-    """Returns `value`, with the derivative of `twin`, which computes the same number another way.
-
-    The compiler drops the twin's own value.
-    """
-    return value
-
-
-with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[1]))
-
-
 def select(tree: Tree, wanted: object) -> Tree:
     """`tree` with None for each array that is not `wanted`, a pytree prefix of bools."""
     return jax.tree.map(

@@ -35,7 +35,10 @@ def apply_cap(x: jax.Array, cap: jax.Array | None, store: bool = False) -> jax.A
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _capped(x: jax.Array, cap: jax.Array, store: bool) -> jax.Array:
     applies, cap = _usable(cap)
-    y = jnp.where(applies & (x != -jnp.inf), cap * jnp.tanh(x / cap), x)
+    # The clip changes no value. It keeps the derivative finite where JAX drops the rule below and
+    # differentiates this body, as it does in a `scan` before JAX 0.12.
+    bound = lax.stop_gradient(_SATURATED * jnp.abs(cap))
+    y = jnp.where(applies & (x != -jnp.inf), cap * jnp.tanh(jnp.clip(x, -bound, bound) / cap), x)
     return lax.optimization_barrier(y) if store else y
 
 

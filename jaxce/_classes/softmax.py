@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxce._autodiff import with_derivative_of
 from jaxce._classes.columns import NO_CLASS, Columns, Peak
-from jaxce._classes.pullback import with_derivative_of
 from jaxce._classes.shaping import apply_cap, apply_temperature, floored
 from jaxce._classes.targets import mask_rows, nan_if_out_of_range
 from jaxce._sharding.varying import psum

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxce._arguments import ArrayLike, as_choice, as_implementation, as_indices
+from jaxce._autodiff import with_derivative_of
 from jaxce._classes.call import Call
 from jaxce._classes.columns import Columns
 from jaxce._classes.heads import Head
 from jaxce._classes.loop import Op
 from jaxce._classes.passes import over_chunks
-from jaxce._classes.pullback import with_derivative_of
 from jaxce._classes.results import Results
 from jaxce._classes.shaping import floored
 from jaxce._classes.softmax import Softmax

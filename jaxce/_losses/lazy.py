@@ -8,17 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 from jaxce._arguments import AnyArray, ArrayLike, accumulator_dtype, as_floating
+from jaxce._autodiff import with_derivative_of
 from jaxce._classes import projection
 from jaxce._classes.columns import Columns
 from jaxce._classes.heads import projection_dims
 from jaxce._classes.projection import Projection
 from jaxce._losses.options import axis_names, check_classes
-from jaxce._sharding.launch import distribute
+from jaxce._sharding.launch import constrain, distribute
 from jaxce._sharding.loss_rules import CLASSES, projection_inputs, token_dims
 from jaxce._sharding.merge import Rule
 from jaxce._sharding.placement import AxisName, BatchAxisName, Placement, place
+from jaxce._sharding.varying import vary, varying
 
 _STATIC = {"static": True}
 
@@ -73,8 +76,9 @@ class LazyLogits:
         """Forms the logits, in at least float32, with the padding at `-inf`."""
         head = check_lazy(self)
         rule = Rule(projection_inputs(head.hidden, head.kernel), (), first=(CLASSES,))
-        names = axis_names(self.class_axis_name, None, ())
-        placement = place(rule, names, None, communicates=(), others=head)
+        tokens = token_dims(head.hidden.ndim - 1)
+        names = axis_names(self.class_axis_name, self.batch_axis_name, tokens)
+        placement = place(rule, names, None, communicates=(), pads=tokens, others=head)
         width, num_classes = check_classes(rule, placement, self.num_classes)
         check_shards(head, placement)
         return _materialize(head, placement, width, num_classes)
@@ -144,21 +148,16 @@ def _materialize(
     head: Projection[jax.Array], placement: Placement, width: int, num_classes: int
 ) -> jax.Array:
     wide = accumulator_dtype(head.dtype)
-    dims = projection_dims(head, token_dims(head.hidden.ndim - 1))
+    tokens = token_dims(head.hidden.ndim - 1)
+    dims = projection_dims(head, tokens)
     head = distribute(placement, projection.cast(head, wide), dims)
-
-    def columns() -> Columns:
-        shards = placement.size(placement.manual_axes(CLASSES))
-        return Columns(placement.offset(CLASSES, width), width, num_classes, shards=shards)
-
-    def logits(head: Projection[jax.Array]) -> jax.Array:
-        return columns().mask(projection.logits_of(head, wide), -np.inf)
-
-    def cleared_logits(head: Projection[jax.Array]) -> jax.Array:
-        return logits(projection.without_padding(head, columns()))
-
-    # Clearing the kernel's padding copies the kernel. Only derivatives need that, since the logits
-    # are masked afterwards, so only the JVP does it.
-    op = jax.custom_jvp(logits)
-    op.defjvp(functools.partial(jax.jvp, cleared_logits))
-    return op(head)
+    head = vary(head, varying(head))
+    shards = placement.size(placement.manual_axes(CLASSES))
+    columns = Columns(placement.offset(CLASSES, width), width, num_classes, shards=shards)
+    logits = projection.logits_of(head, wide)
+    if num_classes < width * shards:
+        # Clearing the kernel's padding copies the kernel. Only derivatives need that, since the
+        # logits are masked afterwards.
+        cleared = projection.logits_of(projection.without_padding(head, columns), wide)
+        logits = with_derivative_of(logits, cleared)
+    return constrain(placement, columns.mask(logits, -np.inf), P(*tokens, CLASSES))

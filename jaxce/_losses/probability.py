@@ -164,11 +164,6 @@ def _clamp(gradients: Tree, dtype: np.dtype) -> Tree:
     return jax.tree.map(clamp, gradients)
 
 
-@jax.custom_jvp
 def _negative_log(p: jax.Array) -> jax.Array:
-    return jnp.where(p == 0, _AT_ZERO, -jnp.log(p))
-
-
-_negative_log.defjvps(
-    lambda tangent, _, p: -tangent * jnp.where(p == 0, _AT_ZERO, 1 / jnp.where(p == 0, 1, p))
-)
+    """`-log(p)`, which at 0 is replaced by a line whose height and steepness are `_AT_ZERO`."""
+    return jnp.where(p == 0, _AT_ZERO * (1 - p), -jnp.log(jnp.where(p == 0, 1, p)))

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxce._flags import flags_as_residuals, flags_from_residuals
-from jaxce._sharding.merge import Splits, to_spec
+from jaxce._sharding.merge import Dims, Splits, to_spec
 from jaxce._sharding.placement import Placement
 from jaxce._sharding.varying import sum_to, varying
 
@@ -129,6 +129,16 @@ def launch_with_vjp(
 def distribute(placement: Placement, tree: Any, dims: Any) -> Any:
     """Gives arrays the types that their `dims` call for. Auto axes stay with the compiler."""
     return _reshard(placement, tree, dims, {**_shard_splits(placement), **dict(placement.split)})
+
+
+def constrain(placement: Placement, array: jax.Array, dims: Dims) -> jax.Array:
+    """Tells the compiler to split `array` over the Auto axes of its `dims`, and leaves the rest."""
+    auto = placement.mesh.auto_axes
+    splits = [tuple(a for a in placement.split_axes(dim) if a in auto) for dim in dims]
+    if not any(splits):
+        return array
+    spec = PartitionSpec(*(axes or PartitionSpec.UNCONSTRAINED for axes in splits))
+    return jax.lax.with_sharding_constraint(array, NamedSharding(placement.mesh, spec))
 
 
 def gather(placement: Placement, tree: Any) -> Any:

@@ -95,13 +95,13 @@ def test_matrix_products(options, argnums, products):
 
 
 def test_chunks_of_ignored_tokens_are_skipped(monkeypatch):
-    products, dot = [], jnp.dot
+    products, dot = [], jax.lax.dot
 
     def counted(*args, **kwargs):
         jax.debug.callback(lambda: products.append(1))
         return dot(*args, **kwargs)
 
-    monkeypatch.setattr(jnp, "dot", counted)
+    monkeypatch.setattr(jax.lax, "dot", counted)
     labels = np.where(np.arange(44) % 4, -100, 0)
     jaxce.linear_cross_entropy(np.ones((44, 5)), np.ones((5, 7)), labels, chunk_size=4)
     jax.effects_barrier()
