@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from jaxce._classes.products import dot_code
 from jaxce._sharding.loss_rules import CLASSES, token_dims
 from jaxce._sharding.merge import Axes
 from jaxce._sharding.placement import Placement
@@ -24,6 +25,7 @@ class Call:
       reduction: `"none"`, `"sum"` or `"mean"`.
       extras: The fields of `Extras` that the caller asked for.
       chunk_size: The caller's limit on the tokens of a chunk, if any.
+      dot_code: See `products.dot_code`.
     """
 
     placement: Placement
@@ -36,6 +38,7 @@ class Call:
     reduction: str
     extras: frozenset[str]
     chunk_size: int | None
+    dot_code: object = dataclasses.field(default_factory=dot_code)
 
     @property
     def token_dims(self) -> tuple[str, ...]:

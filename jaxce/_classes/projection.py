@@ -1,7 +1,6 @@
 """The matrix products that form a chunk's logits, and those that take their gradient back."""
 
 import dataclasses
-import functools
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -11,6 +10,7 @@ from jax import lax
 
 from jaxce._autodiff import with_derivative_of
 from jaxce._classes.columns import Columns
+from jaxce._classes.products import product
 
 Leaf = TypeVar("Leaf")
 Other = TypeVar("Other")
@@ -75,9 +75,9 @@ def without_padding(head: Projection[jax.Array], columns: Columns) -> Projection
 @jax.named_scope("logits")
 def logits_of(head: Projection[jax.Array], wide: np.dtype) -> jax.Array:
     """The logits in the `wide` dtype, to which the products accumulate."""
-    logits = _product(head.hidden, head.kernel, head.precision, wide)
+    logits = product(head.hidden, head.kernel, head.precision, wide)
     if head.up is not None:
-        logits += _product(_bottleneck(head, wide), head.up, head.precision, wide)
+        logits += product(_bottleneck(head, wide), head.up, head.precision, wide)
     if head.bias is not None:
         logits += lax.broadcast_to_rank(head.bias, logits.ndim)
     return logits
@@ -144,53 +144,30 @@ class _Backward:
         return cls(rows, scale, unit, unrounded, head.precision, wide)
 
     def to_left(self, right: jax.Array) -> jax.Array:
-        product = _product(self.rows, right.T, self.precision, self.wide)
-        product = self.unit * RowGradient(product, self.scale).multiplied()
+        result = product(self.rows, right.T, self.precision, self.wide)
+        result = self.unit * RowGradient(result, self.scale).multiplied()
         if self.unrounded is None:
-            return product
-        return self._with_wide_derivative(product, self.unrounded, right.T)
+            return result
+        return self._with_wide_derivative(result, self.unrounded, right.T)
 
     def to_right(self, left: jax.Array) -> jax.Array:
         scaled = RowGradient(left.astype(self.wide), self.scale).multiplied().astype(left.dtype)
         # Both a CPU and a TPU multiply faster once the transpose is stored.
         transposed = lax.optimization_barrier(scaled.T)
-        product = self.unit * _product(transposed, self.rows, self.precision, self.wide)
+        result = self.unit * product(transposed, self.rows, self.precision, self.wide)
         if self.unrounded is None:
-            return product
-        return self._with_wide_derivative(product, left.T, self.unrounded)
+            return result
+        return self._with_wide_derivative(result, left.T, self.unrounded)
 
-    def _with_wide_derivative(self, product: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-        twin = _product(a.astype(self.wide), b.astype(self.wide), self.precision, self.wide)
-        return with_derivative_of(product, twin)
+    def _with_wide_derivative(self, result: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        twin = product(a.astype(self.wide), b.astype(self.wide), self.precision, self.wide)
+        return with_derivative_of(result, twin)
 
 
 def _bottleneck(head: Projection[jax.Array], wide: np.dtype) -> jax.Array:
     """`hidden @ down`, in the dtype in which it enters the next product."""
-    return _product(head.hidden, head.down, head.precision, wide).astype(head.dtype)
+    return product(head.hidden, head.down, head.precision, wide).astype(head.dtype)
 
 
 def _has_float32_range(dtype: np.dtype) -> bool:
     return jnp.finfo(dtype).minexp <= jnp.finfo(jnp.float32).minexp
-
-
-def dot(a: jax.Array, b: jax.Array, precision: lax.PrecisionLike, wide: np.dtype) -> jax.Array:
-    """`a @ b` for a matrix `b`, accumulated to `wide`."""
-    # While qwix traces a model, it replaces `jnp.dot` and `lax.dot_general`, but not `lax.dot`. Our
-    # `jit` would keep the replacement for later models, and our backward pass would not match it.
-    return lax.dot(
-        a,
-        b,
-        dimension_numbers=(((a.ndim - 1,), (0,)), ((), ())),
-        precision=precision,
-        preferred_element_type=wide,
-    )
-
-
-# A caller's `jax.checkpoint` policy that saves products would save every chunk's logits. It cannot
-# see a product that is inside a `custom_jvp`.
-_product = jax.custom_jvp(dot, nondiff_argnums=(2, 3))
-_product.defjvp(
-    lambda precision, wide, primals, tangents: jax.jvp(
-        functools.partial(dot, precision=precision, wide=wide), primals, tangents
-    )
-)

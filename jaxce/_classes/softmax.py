@@ -12,7 +12,7 @@ import numpy as np
 from jaxce._autodiff import with_derivative_of
 from jaxce._classes.columns import NO_CLASS, Columns, Peak
 from jaxce._classes.shaping import apply_cap, apply_temperature, floored
-from jaxce._classes.targets import mask_rows, nan_if_out_of_range
+from jaxce._classes.targets import nan_if_out_of_range
 from jaxce._sharding.varying import psum
 
 
@@ -63,9 +63,6 @@ class Shifted:
       peak: The largest capped logit of each whole row. It cancels in every result.
       soft_cap: A scalar, or None.
       temperature: One for each row, or None.
-      stored: The caller's array, before any cast or mask. Single entries are gathered from it,
-        since gathering from `logits` would make a TPU store that whole array.
-      live: Which rows of `stored` count, if not all. The others are zeros in `logits`.
     """
 
     columns: Columns
@@ -73,8 +70,6 @@ class Shifted:
     peak: jax.Array
     soft_cap: jax.Array | None
     temperature: jax.Array | None
-    stored: jax.Array
-    live: jax.Array | None = None
 
     @functools.cached_property
     def values(self) -> jax.Array:
@@ -89,19 +84,22 @@ class Shifted:
         weighted = (self.exp * floored(self.values)).sum(-1) if "entropy" in extras else None
         return Moments(self.exp.sum(-1), weighted)
 
-    def at(self, ids: jax.Array) -> jax.Array:
-        """This shard's share of the values at `ids` of shape `[..., K]`."""
-        columns, dtype = self.columns, self.logits.dtype
-        picked = columns.take_here(self.stored, ids).astype(dtype)
-        picked = picked if self.live is None else mask_rows(picked, self.live)
-        picked = jnp.where(columns.holds(ids), self._shift(apply_cap(picked, self.soft_cap)), 0)
+    def at(self, ids: jax.Array, picked: jax.Array | None = None) -> jax.Array:
+        """This shard's share of the values at `ids` of shape `[..., K]`.
+
+        `picked` holds this shard's share of the logits at those ids, if the caller has read them.
+        """
+        columns = self.columns
+        if picked is not None:
+            return jnp.where(columns.holds(ids), self._shift(apply_cap(picked, self.soft_cap)), 0)
+        value = self.at(ids, columns.take_here(self.logits, ids))
         if ids.shape[-1] != 1:
-            return with_derivative_of(picked, columns.take_here(self.values, ids))
+            return with_derivative_of(value, columns.take_here(self.values, ids))
         # For one id, take the derivative from a masked sum, whose transpose is a select that XLA
         # fuses. A gather's would be a scatter into an array of zeros.
         is_picked = columns.ids(ids.ndim) == ids
         return with_derivative_of(
-            picked, jnp.where(is_picked, self.values, 0).sum(-1, keepdims=True)
+            value, jnp.where(is_picked, self.values, 0).sum(-1, keepdims=True)
         )
 
     def _shift(self, x: jax.Array) -> jax.Array:
@@ -166,4 +164,4 @@ def shift(
     if soft_cap is not None:  # Stored, so that every later pass reads this one array.
         logits = capped(columns, logits, soft_cap, store=True)
     peak = columns.highest(columns.peak_here(capped(columns, logits, None), "prediction" in extras))
-    return peak, Shifted(columns, logits, peak.value, None, temperature, logits)
+    return peak, Shifted(columns, logits, peak.value, None, temperature)

@@ -34,8 +34,13 @@ class Sums(NamedTuple):
     mass: jax.Array  # Of t.
 
 
-def sums_here(shifted: Shifted, given: ChunkArguments, extras: Collection[str]) -> Sums:
-    """This shard's share of the sums."""
+def sums_here(
+    shifted: Shifted,
+    given: ChunkArguments,
+    extras: Collection[str],
+    picked: jax.Array | None = None,
+) -> Sums:
+    """This shard's share of the sums. `picked` is as in `Shifted.at`, for the labels."""
     columns, s = shifted.columns, shifted.values
     smoothing, class_weights = given.get("label_smoothing"), given.get("class_weights")
     unsmoothed = 1 if smoothing is None else 1 - smoothing
@@ -50,7 +55,7 @@ def sums_here(shifted: Shifted, given: ChunkArguments, extras: Collection[str]) 
         ids = given["labels"][..., None]
         own = columns.holds(ids) if class_weights is None else columns.take_here(class_weights, ids)
         t = unsmoothed * own.astype(s.dtype)
-        target, mass = times(t, shifted.at(ids))[..., 0], t[..., 0]
+        target, mass = times(t, shifted.at(ids, picked))[..., 0], t[..., 0]
     else:
         t = unsmoothed * weighted(given["soft_labels"].astype(s.dtype))
         target, mass = times(t, s).sum(-1), t.sum(-1)

@@ -15,6 +15,7 @@ from jaxce._autodiff import with_derivative_of
 from jaxce._classes import projection
 from jaxce._classes.columns import Columns
 from jaxce._classes.heads import projection_dims
+from jaxce._classes.products import dot_code
 from jaxce._classes.projection import Projection
 from jaxce._losses.options import axis_names, check_classes
 from jaxce._sharding.launch import constrain, distribute
@@ -81,7 +82,7 @@ class LazyLogits:
         placement = place(rule, names, None, communicates=(), pads=tokens, others=head)
         width, num_classes = check_classes(rule, placement, self.num_classes)
         check_shards(head, placement)
-        return _materialize(head, placement, width, num_classes)
+        return _materialize(head, placement, width, num_classes, dot_code())
 
 
 def check_lazy(logits: LazyLogits, prefix: str = "") -> Projection:
@@ -143,10 +144,11 @@ def _product_dtype(
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-@functools.partial(jax.jit, static_argnames=("placement", "width", "num_classes"))
+@functools.partial(jax.jit, static_argnames=("placement", "width", "num_classes", "code"))
 def _materialize(
-    head: Projection[jax.Array], placement: Placement, width: int, num_classes: int
+    head: Projection[jax.Array], placement: Placement, width: int, num_classes: int, code: object
 ) -> jax.Array:
+    del code  # It is only a key to the cache.
     wide = accumulator_dtype(head.dtype)
     tokens = token_dims(head.hidden.ndim - 1)
     dims = projection_dims(head, tokens)

@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxce._autodiff import with_derivative_of
 from jaxce._classes.call import Call
 from jaxce._classes.columns import Peak
+from jaxce._classes.guess import guess_peak, may_guess, unless_overflowed
 from jaxce._classes.heads import fit, head_dims
 from jaxce._classes.pullback import add, value_and_gradients
 from jaxce._classes.results import Cotangents, Results, finish, result_dims
-from jaxce._classes.softmax import Normalizer, Shifted, Softmax, capped
+from jaxce._classes.softmax import Moments, Normalizer, Shifted, Softmax, capped
 from jaxce._classes.targets import (
     ScoresAndTargets,
     Targets,
@@ -52,27 +54,79 @@ def cross_entropy(logits: jax.Array, targets: Targets[jax.Array], call: Call) ->
 
 
 def _forward(
-    call: Call, operands: ScoresAndTargets, _: object
+    call: Call, operands: ScoresAndTargets, wanted: tuple[bool, Targets[bool]]
 ) -> tuple[Results, tuple[Peak, Sums]]:
     logits, targets = operands
     logits = vary(logits, varying(logits, targets))
-    columns, soft_cap = columns_of(targets, call), targets.scalars.get("soft_cap")
     live = targets.kept | ("softmax" in call.extras)  # The softmax is given for every token.
+    statistics = functools.partial(_statistics, call)
+    if wanted[0] and _is_plain(logits, targets, call):
+        guessed = functools.partial(_guessed_statistics, call)
+        peak, sums = lax.platform_dependent(logits, live, targets, cpu=guessed, default=statistics)
+    else:
+        peak, sums = statistics(logits, live, targets)
+    shifted = _shifted(logits.astype(call.dtype), live, peak.value, targets, call)
+    return _results(shifted, peak, sums, targets, call), (peak, sums)
+
+
+def _statistics(
+    call: Call, logits: jax.Array, live: jax.Array, targets: Targets[jax.Array]
+) -> tuple[Peak, Sums]:
+    """Each whole row's peak and sums, in two passes."""
+    columns, soft_cap = columns_of(targets, call), targets.scalars.get("soft_cap")
 
     def peak_of(logits: jax.Array, live: jax.Array) -> Peak:
         x = capped(columns, mask_rows(logits.astype(call.dtype), live), soft_cap)
         return columns.peak_here(x, "prediction" in call.extras)
 
+    peak = columns.highest(_in_blocks(peak_of, call, logits, live))
+    return peak, _sums(call, logits, live, peak.value, targets)
+
+
+def _sums(
+    call: Call, logits: jax.Array, live: jax.Array, peak: jax.Array, targets: Targets[jax.Array]
+) -> Sums:
     def sums_of(logits: jax.Array, live: jax.Array, peak: jax.Array, own: tuple) -> Sums:
         block = targets._replace(kept=own[0], per_token=own[1], per_logit=own[2])
-        shifted = _shifted(logits.astype(call.dtype), logits, live, peak, block, call)
-        return sums_here(shifted, blanked(block).by_name(), call.extras)
+        shifted = _shifted(logits.astype(call.dtype), live, peak, block, call)
+        picked = _picked(logits, live, block, call)
+        return sums_here(shifted, blanked(block).by_name(), call.extras, picked)
 
-    peak = columns.highest(_in_blocks(peak_of, call, logits, live))
     own = targets.kept, targets.per_token, targets.per_logit
-    sums = psum(_in_blocks(sums_of, call, logits, live, peak.value, own), call.class_axes)
-    shifted = _shifted(logits.astype(call.dtype), logits, live, peak.value, targets, call)
-    return _results(shifted, peak, sums, targets, call), (peak, sums)
+    return psum(_in_blocks(sums_of, call, logits, live, peak, own), call.class_axes)
+
+
+def _is_plain(logits: jax.Array, targets: Targets[jax.Array], call: Call) -> bool:
+    """Whether the labels are ids, and one device takes the softmax of the logits as they are."""
+    given = targets.by_name().keys()
+    changed = logits.dtype != call.dtype or given & {"soft_cap", "temperature"}
+    split = call.class_axes or call.placement.left_to_compiler
+    padded = call.num_classes != call.width
+    return "labels" in given and may_guess(call.extras) and not (changed or split or padded)
+
+
+def _guessed_statistics(
+    call: Call, logits: jax.Array, live: jax.Array, targets: Targets[jax.Array]
+) -> tuple[Peak, Sums]:
+    """`_statistics` of a plain call on a CPU, in one pass.
+
+    A CPU needs no blocks for a sum that has no select in it. Should it store the exponentials after
+    all, they take the place that the gradient needs later. An accelerator is better off without the
+    `cond`, which would make it store logits that it can otherwise cast as it reads them.
+    """
+    x, constants = lax.stop_gradient((logits, targets))
+    labels = blanked(constants).per_token["labels"]
+    guess = mask_rows(guess_peak(columns_of(targets, call), x, labels), live)
+    total = mask_rows(jnp.exp(x - guess[..., None]).sum(-1), live, 1)
+
+    def exact() -> tuple[jax.Array, jax.Array]:
+        peak, sums = _statistics(call, x, live, constants)
+        return peak.value, sums.moments.exp
+
+    peak, total = unless_overflowed(total, (guess, total), exact)
+    sums = _sums(call, logits, live, peak, targets)
+    moments = Moments(with_derivative_of(total, sums.moments.exp), None)
+    return Peak(peak), sums._replace(moments=moments)
 
 
 def _backward(
@@ -94,14 +148,15 @@ def _backward(
         live |= sums.moments.exp > 0
 
     def shifted(wide: jax.Array, targets: Targets[jax.Array]) -> Shifted:
-        return _shifted(wide, logits, live, jnp.where(live, peak.value, 0), targets, call)
+        return _shifted(wide, live, jnp.where(live, peak.value, 0), targets, call)
 
     def after_sums(given: tuple[ScoresAndTargets, Sums]) -> Results:
         (wide, targets), sums = given
         return _results(shifted(wide, targets), peak, sums, targets, call)
 
-    def before_sums(operands: ScoresAndTargets) -> Sums:
-        return sums_here(shifted(*operands), blanked(operands[1]).by_name(), call.extras)
+    def before_sums(given: tuple[ScoresAndTargets, jax.Array | None]) -> Sums:
+        (wide, targets), picked = given
+        return sums_here(shifted(wide, targets), blanked(targets).by_name(), call.extras, picked)
 
     operands = logits.astype(call.dtype), targets
     sees_logits = wanted[0] and cotangents.get("softmax") is not None
@@ -110,16 +165,34 @@ def _backward(
     )
     if cotangents.get("entropy") is None:
         d_sums = d_sums._replace(moments=d_sums.moments._replace(weighted=None))
-    return add(direct, value_and_gradients(before_sums, operands, wanted, d_sums)[1])
+    picked = _picked(logits, live, targets, call)
+    _, (through_sums, d_picked) = value_and_gradients(
+        before_sums, (operands, picked), (wanted, wanted[0]), d_sums
+    )
+    d_logits, d_targets = add(direct, through_sums)
+    if d_picked is not None:
+        ids = blanked(targets).per_token["labels"][..., None]
+        in_place = logits.dtype == call.dtype and not call.placement.left_to_compiler
+        d_logits = columns_of(targets, call).add(d_logits, ids, mask_rows(d_picked, live), in_place)
+    return d_logits, d_targets
+
+
+def _picked(
+    logits: jax.Array, live: jax.Array, targets: Targets[jax.Array], call: Call
+) -> jax.Array | None:
+    """This shard's share of each label's logit, `[..., 1]`, or None if the labels are soft.
+
+    It is read from the caller's array, since a gather from a cast or masked one would make a TPU
+    store all of that.
+    """
+    if targets.per_logit:
+        return None
+    ids = blanked(targets).per_token["labels"][..., None]
+    return mask_rows(columns_of(targets, call).take_here(logits, ids).astype(call.dtype), live)
 
 
 def _shifted(
-    wide: jax.Array,
-    stored: jax.Array,
-    live: jax.Array,
-    peak: jax.Array,
-    targets: Targets[jax.Array],
-    call: Call,
+    wide: jax.Array, live: jax.Array, peak: jax.Array, targets: Targets[jax.Array], call: Call
 ) -> Shifted:
     """The rows that are not `live` count as zeros."""
     temperature = targets.per_token.get("temperature")
@@ -127,7 +200,7 @@ def _shifted(
         usable = targets.kept | (live & (temperature > 0))
         temperature = jnp.where(usable, temperature, 1)
     columns, soft_cap = columns_of(targets, call), targets.scalars.get("soft_cap")
-    return Shifted(columns, mask_rows(wide, live), peak, soft_cap, temperature, stored, live)
+    return Shifted(columns, mask_rows(wide, live), peak, soft_cap, temperature)
 
 
 def _results(

@@ -76,3 +76,24 @@ def test_second_derivatives_through_float16_products(forward):
         lambda k: optax.softmax_cross_entropy_with_integer_labels(hidden @ k, labels).mean()
     )
     assert np.linalg.norm(got - want) < 2**-8 * np.linalg.norm(want)  # float16 keeps 11 bits.
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("at_label", [0.0, -20.0, -30.0, -500.0, -3e38, -np.inf])
+def test_a_label_far_below_the_maximum_leaves_two_derivatives_exact(at_label, lazy):
+    """The label's logit is the first guess at a shift. The second token shares its fate."""
+    offsets, labels = np.float32([at_label, 1, 0, 2]), np.array([0, 1])
+    hidden, direction = np.float32([[0.5], [-1]]), np.float32([[0, 1, 2, -1]])
+
+    def loss(hidden):
+        logits = jaxce.LazyLogits(hidden, direction, offsets)
+        return jaxce.softmax_cross_entropy(logits if lazy else logits.materialize(), labels).sum()
+
+    x = np.float64(hidden @ direction + offsets)
+    probs = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+    mean, square = probs @ direction[0], probs @ direction[0] ** 2
+    value, first = jax.jit(jax.value_and_grad(loss))(hidden)
+    second = jax.jit(jax.grad(lambda h: jax.grad(loss)(h).sum()))(hidden)
+    np.testing.assert_allclose(value, (np.log(np.exp(x).sum(-1)) - x[[0, 1], labels]).sum(), 1e-6)
+    np.testing.assert_allclose(first[:, 0], mean - direction[0, labels], 1e-5)
+    np.testing.assert_allclose(second[:, 0], square - mean**2, 1e-5)
