@@ -16,7 +16,7 @@ from tests.flax_nnx import needs_nnx
 
 MODULES = ["jaxce", "jaxce.graph", "jaxce.spmd", "jaxce.nnx", "jaxce.linen"]
 LAYERS = [
-    {"_arguments", "_autodiff", "_draws", "_flags", "_linen_state", "_slicing"},
+    {"_arguments", "_autodiff", "_draws", "_flags", "_products", "_linen_state", "_slicing"},
     {"_sharding"},
     {"_classes"},
     {"_losses", "_graph"},

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxce._classes.products import dot_code
+from jaxce._products import dot_code
 from jaxce._sharding.loss_rules import CLASSES, token_dims
 from jaxce._sharding.merge import Axes
 from jaxce._sharding.placement import Placement
@@ -25,7 +25,7 @@ class Call:
       reduction: `"none"`, `"sum"` or `"mean"`.
       extras: The fields of `Extras` that the caller asked for.
       chunk_size: The caller's limit on the tokens of a chunk, if any.
-      dot_code: See `products.dot_code`.
+      dot_code: See `_products.dot_code`.
     """
 
     placement: Placement

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxce._autodiff import with_derivative_of
 from jaxce._classes.columns import Columns
-from jaxce._classes.products import product
+from jaxce._products import product
 
 Leaf = TypeVar("Leaf")
 Other = TypeVar("Other")

@@ -13,7 +13,8 @@ from jax import lax
 from jaxce._arguments import accumulator_dtype
 from jaxce._graph.bundles import sum_by
 from jaxce._graph.edges import At, Edges, Input
-from jaxce._sharding.varying import vary, varying
+from jaxce._products import dot
+from jaxce._sharding.varying import varying
 
 Leaf = TypeVar("Leaf")
 Features = Sequence[jax.Array]
@@ -159,16 +160,8 @@ def _sum_last(array: jax.Array) -> jax.Array:
     save it for every chunk.
     """
 
-    # A quantisation library may replace jnp.dot while it traces, and our jit would keep that trace.
     def product(a: jax.Array) -> jax.Array:
-        return lax.dot_general_p.bind(
-            a,
-            vary(jnp.ones(a.shape[-1], a.dtype), varying(a)),
-            dimension_numbers=(((a.ndim - 1,), (0,)), ((), ())),
-            precision=(lax.Precision.HIGHEST,) * 2,
-            preferred_element_type=a.dtype,
-            out_sharding=None,
-        )
+        return dot(a, jnp.ones(a.shape[-1], a.dtype), "highest", a.dtype)
 
     return lax.platform_dependent(
         array, cpu=product, default=lambda a: jnp.sum(a, -1, dtype=a.dtype)

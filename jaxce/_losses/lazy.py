@@ -15,9 +15,9 @@ from jaxce._autodiff import with_derivative_of
 from jaxce._classes import projection
 from jaxce._classes.columns import Columns
 from jaxce._classes.heads import projection_dims
-from jaxce._classes.products import dot_code
 from jaxce._classes.projection import Projection
 from jaxce._losses.options import axis_names, check_classes
+from jaxce._products import dot_code
 from jaxce._sharding.launch import constrain, distribute
 from jaxce._sharding.loss_rules import CLASSES, projection_inputs, token_dims
 from jaxce._sharding.merge import Rule

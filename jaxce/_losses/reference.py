@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxce._classes import products
+from jaxce import _products
 from jaxce._classes.call import Call
 from jaxce._classes.columns import NO_CLASS
 from jaxce._classes.heads import Head
@@ -140,7 +140,7 @@ class _Whole:
 
         def dot(*matrices: jax.Array) -> jax.Array:
             a, b = (x.astype(head.dtype).astype(call.dtype) for x in matrices)
-            return products.dot(a, b, head.precision, call.dtype)
+            return _products.dot(a, b, head.precision, call.dtype)
 
         hidden = jnp.where(kept, head.hidden, 0)
         logits = dot(hidden, head.kernel[:, :real])

@@ -8,7 +8,7 @@ from jax import lax
 
 
 def dot(a: jax.Array, b: jax.Array, precision: lax.PrecisionLike, dtype: np.dtype) -> jax.Array:
-    """`a @ b` for a matrix `b`, with a result of this `dtype`."""
+    """`a @ b` for a matrix or vector `b`, with a result of this `dtype`."""
     # While qwix traces a model, it replaces `jnp.dot` and `lax.dot_general`, but not `lax.dot`. A
     # replaced forward product would not match our backward pass.
     dimensions = ((a.ndim - 1,), (0,)), ((), ())
