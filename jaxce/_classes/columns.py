@@ -88,24 +88,6 @@ class Columns:
         # A TPU fuses the select into the products that read `x`. Elsewhere it is a pass over `x`.
         return lax.platform_dependent(x, ids, values.astype(x.dtype), tpu=select, default=scatter)
 
-    def add(self, x: jax.Array, ids: jax.Array, values: jax.Array, in_place: bool) -> jax.Array:
-        """`x` with a value added to one entry of each row. `ids` and `values` are `[..., 1]`.
-
-        A select fuses into whatever computes `x`, but slows a CPU's loop down. With `in_place`, a
-        CPU stores `x` and scatters the values.
-        """
-
-        def select(x: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
-            return x + jnp.where(self.ids(x.ndim) == ids, values, 0)
-
-        def scatter(x: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
-            if x.ndim > 1:
-                return jax.vmap(scatter)(x, ids, values)
-            return x.at[ids - self.first].add(values, mode="drop", wrap_negative_indices=False)
-
-        cpu = scatter if in_place else select
-        return lax.platform_dependent(x, ids, values, cpu=cpu, default=select)
-
     def sum(self, x: jax.Array) -> jax.Array:
         """The sum of each whole row."""
         return psum(x.sum(-1), self.axes)

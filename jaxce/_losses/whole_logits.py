@@ -172,8 +172,9 @@ def _backward(
     d_logits, d_targets = add(direct, through_sums)
     if d_picked is not None:
         ids = blanked(targets).per_token["labels"][..., None]
-        in_place = logits.dtype == call.dtype and not call.placement.left_to_compiler
-        d_logits = columns_of(targets, call).add(d_logits, ids, mask_rows(d_picked, live), in_place)
+        # A select, since a scatter would keep a CPU from writing the gradient over the logits.
+        is_label = columns_of(targets, call).ids(ids.ndim) == ids
+        d_logits += jnp.where(is_label, mask_rows(d_picked, live), 0)
     return d_logits, d_targets
 
 
