@@ -44,8 +44,6 @@ class Layer(nn.Module):
     def reduce(self, message: Callable[..., Any], g: Graph, *rows: Any, kind: str = "sum") -> Any:
         """Sums `message` at the receivers. `kind` may also be "with edges" or "attention"."""
         edges, sending, receiving = rows
-        if self.is_initializing():  # Linen must create its parameters outside the op's loop.
-            message(*jax.tree.map(lambda x: x[:1], rows))
         if self.way == "jaxce":
             op = functools.partial(graph.message_passing, with_edges=kind == "with edges")
             op = graph.edge_attention if kind == "attention" else op

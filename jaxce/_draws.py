@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -28,31 +29,42 @@ class Draw:
     Attributes:
       keys: The type of its keys.
       from_rows: Whether the keys depend on the function's rows.
+      from_ids: Whether they depend on an array that may tell every row from every other.
       per_key: How many numbers it draws from each key.
       versions: How many values its keys take in the loops around it.
     """
 
     keys: jax.core.ShapedArray
     from_rows: bool
+    from_ids: bool
     per_key: int
     versions: int
 
 
-def find_draws(jaxpr: core.Jaxpr) -> list[Draw]:
-    """The draws, at any depth, of a function whose inputs are all rows."""
+def find_draws(jaxpr: core.Jaxpr, ids: Sequence[bool]) -> list[Draw]:
+    """The draws, at any depth, of a function whose inputs are all rows.
 
-    def visit(jaxpr: core.Jaxpr, rows: Sequence[int], versions: Sequence[int]) -> Iterator[Draw]:
+    `ids` flags the inputs that may hold a different key or id for every row.
+    """
+
+    def visit(
+        jaxpr: core.Jaxpr, rows: Sequence[int], ids: Sequence[int], versions: Sequence[int]
+    ) -> Iterator[Draw]:
+        readers = _sure_readers(jaxpr, ids)
         steps = zip(_steps(jaxpr, rows), _steps(jaxpr, versions), strict=True)
         for (step, from_rows), (_, counts) in steps:
+            from_ids = _among(step.invars, readers)
             if step.primitive.name in _DRAWS:
                 keys, drawn = _type(step.invars[0]), _type(step.outvars[-1])
                 per_key = drawn.size // max(keys.size, 1)
-                yield Draw(keys, bool(from_rows[0]), per_key, max(counts[0], 1))
+                yield Draw(keys, bool(from_rows[0]), bool(from_ids[0]), per_key, max(counts[0], 1))
             for inner in core.jaxprs_in_params(step.params):
                 inside = _in_scan(step, inner, counts) if step.primitive.name == "scan" else counts
-                yield from visit(inner, _passed_to(inner, from_rows), _passed_to(inner, inside))
+                yield from visit(
+                    inner, *(_passed_to(inner, x) for x in (from_rows, from_ids, inside))
+                )
 
-    return list(visit(jaxpr, [True] * len(jaxpr.invars), [1] * len(jaxpr.invars)))
+    return list(visit(jaxpr, [True] * len(jaxpr.invars), ids, [1] * len(jaxpr.invars)))
 
 
 def spans_rows(draws: Sequence[Draw], with_more_rows: Sequence[Draw]) -> bool:
@@ -143,6 +155,26 @@ def _steps(jaxpr: core.Jaxpr, marks: Sequence[int]) -> Iterator[tuple[core.Jaxpr
         operands = [marked.get(x, 0) if isinstance(x, core.Var) else 0 for x in step.invars]
         marked.update(dict.fromkeys(step.outvars, max(operands, default=0)))
         yield step, operands
+
+
+def _sure_readers(jaxpr: core.Jaxpr, flags: Sequence[int]) -> set[core.Var]:
+    """The values that read a flagged input. Unlike `_steps`, it tells a call's results apart."""
+    readers = set(itertools.compress(jaxpr.invars, flags))
+    for step in jaxpr.eqns:
+        operands = _among(step.invars, readers)
+        if not any(operands):
+            continue
+        results = set(step.outvars)
+        for inner in core.jaxprs_in_params(step.params):
+            if len(inner.outvars) == len(step.outvars):
+                reading = _among(inner.outvars, _sure_readers(inner, _passed_to(inner, operands)))
+                results &= set(itertools.compress(step.outvars, reading))
+        readers |= results
+    return readers
+
+
+def _among(atoms: Sequence[object], variables: set[core.Var]) -> list[int]:
+    return [isinstance(x, core.Var) and x in variables for x in atoms]
 
 
 def _passed_to(inner: core.Jaxpr, marks: list[int]) -> list[int]:

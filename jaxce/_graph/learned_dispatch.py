@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxce._arguments import AnyArray, ArrayLike, as_array, as_implementation, in_range
+from jaxce._arguments import AnyArray, ArrayLike, as_array, as_implementation, in_range, is_integer
 from jaxce._draws import Draw
 from jaxce._graph import learned, reference
 from jaxce._graph.adjacency import Adjacency, read_graph
@@ -160,10 +160,11 @@ def _run(
     count, axes = edges.count // placement.shards(EDGES), varying(edges, arrays)
     # As in `run_chunked`, the operands must be typed as varying before the loop.
     edges, arrays = vary((edges, distribute(placement, arrays, dims_of(places))), axes)
+    ids = [at is At.EDGE and is_integer(x) for at, x in zip(places, arrays, strict=True)]
 
     def trace_for(size: int) -> tuple[Traced, list[jax.Array]]:
         rows = vary([jnp.zeros((size, *x.shape[1:]), x.dtype) for x in arrays], axes)
-        return trace(lambda *rows: vary(function(size, *rows), axes), rows, size)
+        return trace(lambda *rows: vary(function(size, *rows), axes), rows, size, ids)
 
     first_size = _first_size(placement, edges.count, edges.chunk_size)
     with on_mesh(placement):
@@ -185,6 +186,7 @@ def _run(
             targets,
             size,
             placement,
+            own_stand_ins=size < count and any(draw.from_ids for draw in traced.draws),
         )
         operands = arrays + gather(placement, [jnp.asarray(p) for p in parameters])
         if reduction == "attention":

@@ -37,6 +37,8 @@ class Pass:
       targets: Where each result is added.
       size: The edges in a chunk.
       placement: Where the edges lie.
+      own_stand_ins: Whether a chunk's padding takes the rows of an edge of that very chunk. Then
+        no two chunks with real edges share a key, whichever row the function takes it from.
     """
 
     function: Callable[..., Sequence[jax.Array]]
@@ -44,6 +46,7 @@ class Pass:
     targets: Sequence[At]
     size: int
     placement: Placement
+    own_stand_ins: bool = False
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -138,7 +141,9 @@ def _transpose(spec: Pass, wanted: Sequence[int], given: Sequence[int]) -> Pass:
             for i, at in zip(wanted, targets, strict=True)
         ]
 
-    return Pass(function, [*spec.sources, *sources], targets, spec.size, spec.placement)
+    return dataclasses.replace(
+        spec, function=function, sources=[*spec.sources, *sources], targets=targets
+    )
 
 
 def _with_stand_in(
@@ -168,8 +173,14 @@ def _with_stand_in(
         found = psum(found.astype(jnp.int32), axes) > 0
 
     def apply(chunk: Chunk, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        fill = stand_in
+        if spec.own_stand_ins:
+            own = Chunk(edges, chunk.start + jnp.argmax(chunk.real), 1)
+            fill = {
+                i: keep_rows(own.real, own.read(places[i], arrays[i]), x) for i, x in fill.items()
+            }
         rows = [
-            keep_rows(chunk.real, x, stand_in[i]) if i in stand_in else x
+            keep_rows(chunk.real, x, fill[i]) if i in fill else x
             for i, x in enumerate(map(chunk.read, spec.sources, arrays))
         ]
         results = spec.function(chunk.real, *rows)

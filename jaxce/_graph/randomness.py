@@ -36,14 +36,18 @@ def checked_sizes(
         return several_chunks or placement.shards(EDGES) > 1 or shared
 
     def along_edges(counted: Callable[[Draw], bool]) -> bool:
-        draws = list(filter(counted, draws_for(traced_size)))
+        def suspects(size: int) -> list[Draw]:
+            # A chunk holds only its own edges' keys and ids, so no other chunk draws from them.
+            return [draw for draw in draws_for(size) if counted(draw) and not draw.from_ids]
+
+        draws = suspects(traced_size)
         if not draws:
             return False
         try:
-            more = draws_for(2 * traced_size)
+            more = suspects(2 * traced_size)
         except (TypeError, ValueError):  # The function has the chunk's size written into it.
             return may_span_rows(draws, traced_size)
-        return spans_rows(draws, list(filter(counted, more)))
+        return spans_rows(draws, more)
 
     if along_edges(repeats):
         where = "in each chunk of edges" if several_chunks else "on each device"

@@ -41,13 +41,15 @@ class Traced:
 
 
 def trace(
-    function: Callable[..., object], rows: Sequence[jax.Array], size: int
+    function: Callable[..., object], rows: Sequence[jax.Array], size: int, ids: Sequence[bool]
 ) -> tuple[Traced, list[jax.Array]]:
     """Traces `function(*rows)` for `size` edges, and returns it with its parameters.
 
     The parameters are all that the function computes without reading the rows, and are evaluated
     here, once. Inside `shard_map` that includes casting a replicated weight to a varying one, so
     the weight's gradient is summed over devices after the loop, and not once a chunk.
+
+    `ids` flags the rows that may hold a different key or id for every edge.
     """
 
     def inlined(*rows: jax.Array) -> object:
@@ -77,7 +79,7 @@ def trace(
     largest = max((math.prod(getattr(x.aval, "shape", ())) for x in on_rows), default=0)
     jaxpr = part([*whole.invars, *parameters], per_chunk, [*whole.outvars])
     shardings = [jax.typeof(x).sharding for x in (*rows, *values)]
-    return Traced(jaxpr, shardings, results, largest // size, find_draws(whole)), values
+    return Traced(jaxpr, shardings, results, largest // size, find_draws(whole, ids)), values
 
 
 def _variables(atoms: Sequence[object]) -> list[core.Var]:

@@ -129,6 +129,47 @@ def test_a_key_for_each_device_serves_its_one_chunk():
 
 
 @pytest.mark.parametrize(
+    ("mode", "ids", "to_key"),
+    [
+        ("no mesh", random.split(KEY, EDGES), lambda key: key),
+        ("explicit", random.split(random.PRNGKey(0), EDGES), lambda key: key),
+        ("manual", ENDS, functools.partial(random.fold_in, KEY)),
+    ],
+    ids=["keys", "raw keys", "ids"],
+)
+def test_a_chunk_may_draw_from_its_first_key(mode, ids, to_key):
+    """Most chunks start with padding, and the last one overlaps the one before it."""
+    ends = np.where(np.isin(ENDS, [0, 3, 8, 11]), -1, ENDS)
+    got = on_devices(mode, lambda e: noise(e[0], to_key(e[1][0])), (ONES, ids), ends, chunk_size=3)[
+        ends >= 0
+    ]
+    assert len(np.unique(got)) == got.size
+
+
+@pytest.mark.parametrize("reduce_op", ["sum", "max"])
+def test_the_backward_pass_repeats_a_draw_from_the_first_key(reduce_op):
+    def total(x):
+        edges, how = (x, random.split(KEY, EDGES)), {"chunk_size": 6, "reduce_op": reduce_op}
+        out = each_edge(lambda e: noise(e[0], e[1][0]), edges, **how)
+        return out.sum(), out
+
+    gradient, out = jax.jit(jax.grad(total, has_aux=True))(ONES)
+    want = [noise(ONES[:6], key) for key in random.split(KEY, EDGES)[::6]]
+    np.testing.assert_allclose(out, np.concatenate([*want[:2], want[2][2:]]), rtol=1e-6)
+    np.testing.assert_allclose(gradient, out, rtol=1e-6)
+
+
+def test_a_key_that_is_not_an_edges_own_is_refused():
+    def passed_along(e, sender, _):
+        return noise(*jax.jit(lambda x, ids, key: (x * ids[:, None], key))(ONES[:1], e, KEY))
+
+    rows = {"edges": ENDS, "sender_nodes": random.split(KEY, EDGES)}
+    for message in (passed_along, lambda e, keys, _: random.normal(keys[0], e.shape)):
+        with pytest.raises(ValueError, match=REFUSAL):
+            graph.message_passing(message, ENDS, ENDS, **rows, out_size=EDGES, chunk_size=4)
+
+
+@pytest.mark.parametrize(
     ("mode", "impl"), [("no mesh", "rbg"), ("explicit", "unsafe_rbg"), ("manual", "unsafe_rbg")]
 )
 def test_rbg_keys_give_each_edge_its_own_draw(mode, impl):
