@@ -45,7 +45,7 @@ def checked_sizes(
             return False
         try:
             more = suspects(2 * traced_size)
-        except (TypeError, ValueError):  # The function has the chunk's size written into it.
+        except (TypeError, ValueError, AssertionError):  # The function expects one chunk size.
             return may_span_rows(draws, traced_size)
         return spans_rows(draws, more)
 

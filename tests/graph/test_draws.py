@@ -106,6 +106,14 @@ def test_noise_on_a_weight_as_wide_as_the_chunk_stays_shared():
     np.testing.assert_allclose(each_edge(layer, chunk_size=WIDTH), layer(ONES), atol=1e-6)
 
 
+def test_a_function_that_asserts_its_chunk_size_may_share_noise():
+    def layer(x):
+        assert len(x) == 8
+        return x * noise(ONES[:1])
+
+    np.testing.assert_allclose(each_edge(layer, chunk_size=8), ONES * noise(ONES[:1]), rtol=1e-6)
+
+
 def on_devices(mode, function, edges, ends=ENDS, **how):
     op = functools.partial(each_edge, function, **how)
     names = {"edge_axis_name": "data"}
