@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxce._autodiff import with_derivative_of
 from jaxce._sharding.varying import vary, varying
-from jaxce._slicing import loop_slice
+from jaxce._slicing import kept_in_loop, loop_slice
 
 Carry = TypeVar("Carry")
 Inputs = TypeVar("Inputs")
@@ -49,16 +50,18 @@ class Chunks:
       order: The tokens in the order that packs the ignored ones last. If None, chunk `i` takes the
         tokens `i`, `i + count` and so on. Every chunk then has tokens of every device, so none has
         to move if the compiler has split them.
+      on_cpu: Whether the loop is compiled for a CPU.
     """
 
     kept: jax.Array
     size: int
     order: jax.Array | None
+    on_cpu: bool
 
     @classmethod
-    def of(cls, kept: jax.Array, size: int, pack: bool) -> "Chunks":
+    def of(cls, kept: jax.Array, size: int, pack: bool, on_cpu: bool) -> "Chunks":
         packs = pack and size < kept.size
-        return cls(kept, size, jnp.argsort(~kept.ravel(), stable=True) if packs else None)
+        return cls(kept, size, jnp.argsort(~kept.ravel(), stable=True) if packs else None, on_cpu)
 
     @property
     def count(self) -> int:
@@ -82,12 +85,12 @@ class Chunks:
         if self.count == 1:
             carry, outputs = body(carry, jax.tree.map(self.flatten, inputs))
             return carry, jax.tree.map(self._unflatten, outputs)
-        rows, outputs = jax.tree.map(self._arrange, (inputs, zeros))
+        rows, arranged = jax.tree.map(self._arrange, (inputs, zeros))
 
         def skip(carry: Carry, _: Inputs) -> tuple[Carry, Outputs]:
             return carry, jax.tree.map(self._chunk_of_zeros, zeros)
 
-        def step(state: tuple[Carry, Outputs], where: jax.Array) -> tuple[tuple, None]:
+        def step(state: tuple[Carry, tuple], where: jax.Array) -> tuple[tuple, None]:
             # The rows are read before the `cond`: `vmap` inside `shard_map` fails on a branch that
             # indexes by the loop's counter.
             (carry, outputs), chunk = state, jax.tree.map(lambda x: self._read(x, where), rows)
@@ -95,13 +98,30 @@ class Chunks:
                 carry, new = body(carry, chunk)
             else:  # Kept tokens come first, so the first token tells whether the chunk has any.
                 carry, new = lax.cond(self.kept.ravel()[where[0]], body, skip, carry, chunk)
-            return (carry, jax.tree.map(lambda x, y: self._write(x, where, y), outputs, new)), None
+            written = jax.tree.map(
+                lambda x, y: self._write(x, where, y), outputs, (new, self._bits(new))
+            )
+            return (carry, written), None
 
         # A trip count that depends on the data would have no second derivative, and without the
         # checkpoint a second derivative would save every chunk's logits.
         checkpointed = jax.checkpoint(step, prevent_cse=False)
-        (carry, outputs), _ = lax.scan(checkpointed, (carry, outputs), self._positions())
-        return carry, jax.tree.map(self._restore, outputs)
+        start = carry, (arranged, self._bits(arranged))
+        (carry, written), _ = lax.scan(checkpointed, start, self._positions())
+        return carry, jax.tree.map(self._restore, jax.tree.map(_from_bits, *written))
+
+    def _bits(self, outputs: Outputs) -> Outputs:
+        """On a CPU, each bfloat16 array as integers, and None for any other.
+
+        To update a bfloat16 array, a CPU converts all of it to float32 and back. So the values are
+        written as integers, and the compiler drops the array that is kept for derivatives.
+        """
+
+        def bits(x: jax.Array) -> jax.Array | None:
+            narrow = self.on_cpu and x.dtype == jnp.bfloat16
+            return lax.bitcast_convert_type(x, jnp.uint16) if narrow else None
+
+        return jax.tree.map(bits, outputs)
 
     def _positions(self) -> jax.Array:
         """What `_read` and `_write` take for each chunk: its number, or its tokens if packed."""
@@ -126,6 +146,7 @@ class Chunks:
     def _read(self, x: jax.Array, where: jax.Array) -> jax.Array:
         if self.order is None:
             return loop_slice(x, where, 1, axis=1)[:, 0]
+        x, where = kept_in_loop(x, where)
         return x.at[where].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def _write(self, x: jax.Array, where: jax.Array, rows: jax.Array) -> jax.Array:
@@ -144,3 +165,7 @@ class Chunks:
 
     def _unflatten(self, x: jax.Array) -> jax.Array:
         return x.reshape((*self.kept.shape, *x.shape[1:]))
+
+
+def _from_bits(x: jax.Array, bits: jax.Array | None) -> jax.Array:
+    return x if bits is None else with_derivative_of(lax.bitcast_convert_type(bits, x.dtype), x)

@@ -66,15 +66,10 @@ class Loop:
       call: Its shapes and options.
       chunks: The shard's tokens, in chunks.
       operands: The shard's arrays, from `ready`.
-      narrow_stack: Whether a bfloat16 operand's per-token gradients are stacked in bfloat16 during
-        the loop, rather than in float32.
     """
 
-    def __init__(
-        self, op: Op, call: Call, chunks: Chunks, operands: Operands[jax.Array], narrow_stack: bool
-    ) -> None:
-        self.op, self.call, self.chunks = op, call, chunks
-        self.operands, self.narrow_stack = operands, narrow_stack
+    def __init__(self, op: Op, call: Call, chunks: Chunks, operands: Operands[jax.Array]) -> None:
+        self.op, self.call, self.chunks, self.operands = op, call, chunks, operands
         self._read_heads = [into_loop(head, chunks.count) for head in operands.heads]
 
     def results(self, logits: Logits) -> Results:
@@ -175,11 +170,16 @@ class Loop:
         """The gradients with a row for each token, in the dtype in which they are stacked."""
 
         def store(x: jax.Array, gradient: jax.Array | None) -> jax.Array | None:
-            if gradient is not None and self.narrow_stack and x.dtype == jnp.bfloat16:
-                return gradient.astype(x.dtype)
-            return gradient
+            narrow = x.dtype == jnp.bfloat16 and self.chunks.count > 1
+            return gradient.astype(x.dtype) if gradient is not None and narrow else gradient
 
-        return jax.tree.map(store, rows, self._by_token(gradients))
+        def store_head(head: Head, gradient: Head) -> Head:
+            # A CPU gains nothing from rounding an array as small as the hidden states.
+            is_small = isinstance(head, Projection) and self.chunks.on_cpu
+            return gradient if is_small else jax.tree.map(store, head, gradient)
+
+        gradients = self._by_token(gradients)
+        return gradients._replace(heads=tuple(map(store_head, rows.heads, gradients.heads)))
 
     def _no_results(self, rows: Operands, logits: Logits) -> Results:
         """Zeros in place of every token's results."""

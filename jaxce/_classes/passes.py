@@ -161,14 +161,14 @@ def _on_each_platform(
     has_bfloat16 = any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(operands.heads))
 
     @functools.cache
-    def branch(size: int, narrow_stack: bool) -> Callable[[], Result]:
-        return lambda: run(Loop(op, call, Chunks.of(kept, size, pack), operands, narrow_stack))
+    def branch(size: int, on_cpu: bool) -> Callable[[], Result]:
+        return lambda: run(Loop(op, call, Chunks.of(kept, size, pack, on_cpu), operands))
 
     def on(platform: str) -> Callable[[], Result]:
         copies = op.cpu_footprint if platform == "cpu" else len(operands.heads)
         size = chunk_tokens(platform, kept.size, width * copies, call.chunk_size)
-        # A CPU would convert a whole bfloat16 stack to float32 and back in every step.
-        return branch(size, has_bfloat16 and size < kept.size and platform != "cpu")
+        # The platforms share one trace unless they store bfloat16 differently.
+        return branch(size, platform == "cpu" and has_bfloat16 and size < kept.size)
 
     cpu, accelerator = on("cpu"), on("gpu")
     return cpu() if cpu is accelerator else lax.platform_dependent(cpu=cpu, default=accelerator)

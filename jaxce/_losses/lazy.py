@@ -78,8 +78,15 @@ class LazyLogits:
         head = check_lazy(self)
         rule = Rule(projection_inputs(head.hidden, head.kernel), (), first=(CLASSES,))
         tokens = token_dims(head.hidden.ndim - 1)
-        names = axis_names(self.class_axis_name, self.batch_axis_name, tokens)
-        placement = place(rule, names, None, communicates=(), pads=tokens, others=head)
+
+        def placed(batch_axis_name: BatchAxisName) -> Placement:
+            names = axis_names(self.class_axis_name, batch_axis_name, tokens)
+            return place(rule, names, None, communicates=(), pads=tokens, others=head)
+
+        try:
+            placement = placed(self.batch_axis_name)
+        except ValueError:  # No value depends on a name that does not fit, as for a single token.
+            placement = placed(None)
         width, num_classes = check_classes(rule, placement, self.num_classes)
         check_shards(head, placement)
         return _materialize(head, placement, width, num_classes, dot_code())

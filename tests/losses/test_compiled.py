@@ -1,5 +1,6 @@
 """What the losses compile to: collectives, matrix products, memory and saved arrays."""
 
+import dataclasses
 import functools
 
 import jax
@@ -197,12 +198,15 @@ def test_the_other_ops_hold_a_chunk_and_gather_no_classes(name):
     assert max(c.bytes for c in found if c.in_loop) <= 2**21  # A chunk's logits take 2**25 or more.
 
 
-@pytest.mark.parametrize("tokens", [16_384, 16_001])
+@pytest.mark.parametrize(("tokens", "dtype"), [(16_001, "float32"), (32_768, "bfloat16")])
 @pytest.mark.parametrize("name", OTHER_OPS)
-def test_the_gradient_to_an_array_of_logits_needs_no_second_array(name, tokens):
+def test_the_gradient_to_an_array_of_logits_needs_no_second_array(name, tokens, dtype):
     logits = (tokens, 32_768), P()
-    compiled = compile_step(OTHER_OPS[name], make_mesh((1, 1)), logits, logits, ((tokens, 8), P()))
-    assert compiled.memory_analysis().temp_size_in_bytes <= 2**29  # A quarter of the logits.
+    operands = logits, logits, ((tokens, 8), P())
+    compiled = compile_step(OTHER_OPS[name], make_mesh((1, 1)), *operands, dtype=dtype)
+    # The logits take 2 GiB. A CPU must form a bfloat16 gradient as integers, and then copy it.
+    allowed = 2**29 + 2**31 * (dtype == "bfloat16")
+    assert compiled.memory_analysis().temp_size_in_bytes <= allowed
 
 
 @each_kind
@@ -210,3 +214,5 @@ def test_materialize_splits_the_logits_as_the_ops_do(kind):
     mesh, lazy = make_mesh(kind=kind), jaxce.LazyLogits(np.ones((8, 4)), np.ones((4, 16)), **NAMES)
     with jax.set_mesh(mesh):
         assert jax.jit(jaxce.LazyLogits.materialize)(lazy).sharding.spec == P("data", "model")
+        single = dataclasses.replace(lazy, hidden=np.ones(4))
+        assert jax.jit(jaxce.LazyLogits.materialize)(single).sharding.spec == P("model")
