@@ -11,23 +11,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxce._arguments import AnyArray, ArrayLike, as_floating, as_int, warn
+from jaxce._arguments import ArrayLike, as_floating, as_int, warn
 from jaxce._classes.shaping import apply_cap, apply_temperature
 from jaxce._losses.lazy import LazyLogits
 from jaxce._losses.linear import linear_cross_entropy
 from jaxce._losses.options import check_soft_cap, positive
-from jaxce._sharding import loss_rules
-from jaxce._sharding.loss_rules import CLASSES
+from jaxce._sharding.loss_rules import CLASSES, FEATURES
 from jaxce._sharding.merge import Rule, as_axes
 from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName, Placement, has_mesh, place
-from jaxce._sharding.varying import varying
 
 Initializer = Callable[..., Any]
 
 KERNEL_INIT = jax.nn.initializers.lecun_normal()
 BIAS_INIT = jax.nn.initializers.zeros
-
-_FEATURES = "features"
 
 
 class HeadFields(Protocol):
@@ -41,6 +37,7 @@ class HeadFields(Protocol):
     dtype: jax.typing.DTypeLike | None
     param_dtype: jax.typing.DTypeLike
     precision: lax.PrecisionLike
+    storage_dtype: jax.typing.DTypeLike | None
 
 
 def padded_classes(head: HeadFields) -> int:
@@ -58,7 +55,7 @@ def partition_names(head: HeadFields, rank: int) -> tuple[Any, ...] | None:
 def create(head: HeadFields, init: Initializer, key: jax.Array, *features: int) -> Any:
     """Draws a parameter of shape `[*features, V]`, each device only its own shard."""
     shape = (*features, padded_classes(head))
-    dims = (_FEATURES, CLASSES)[-len(shape) :]
+    dims = (FEATURES, CLASSES)[-len(shape) :]
 
     def draw(key: jax.Array) -> Any:
         # Drawing the real columns alone makes them a dense layer's, whatever the padding.
@@ -72,11 +69,11 @@ def create(head: HeadFields, init: Initializer, key: jax.Array, *features: int) 
     rule = Rule({"kernel": (jax.ShapeDtypeStruct(shape, head.param_dtype), P(*dims))}, ())
     arguments = {"class_axis_name": (head.class_axis_name, [CLASSES])}
     if features:
-        arguments["hidden_axis_name"] = (head.hidden_axis_name, [_FEATURES])
+        arguments["hidden_axis_name"] = (head.hidden_axis_name, [FEATURES])
     placement = place(rule, arguments, None, communicates=())
     _check_classes(head, placement, shape[-1])
     placement.check_divides(
-        "kernel", _FEATURES, shape[0], "Use {padded} features, or leave hidden_axis_name out."
+        "kernel", FEATURES, shape[0], "Use {padded} features, or leave hidden_axis_name out."
     )
     return jax.jit(_split_result(draw, P(*names), placement.mesh))(key)
 
@@ -93,7 +90,7 @@ def loss(
     if own := sorted(options.keys() & {"bias", "num_classes"}):
         raise TypeError(f"{own[0]} belongs to the head, so a call cannot pass it. Leave it out.")
     options = _with_fields(head, options, hidden, kernel)
-    hidden, kernel = _operands(head, hidden, kernel, options)
+    options = _placed(head, hidden, kernel, options)
     return linear_cross_entropy(
         hidden, kernel, labels, bias=bias, num_classes=head.num_classes, **options
     )
@@ -104,7 +101,7 @@ def lazy_logits(
 ) -> LazyLogits:
     """The logits that `loss` never holds, with the head's fields filled in."""
     fields = _with_fields(head, {}, hidden, kernel)
-    hidden, kernel = _operands(head, hidden, kernel, fields)
+    fields = _placed(head, hidden, kernel, fields)
     return LazyLogits(hidden, kernel, bias, num_classes=head.num_classes, **fields)
 
 
@@ -130,7 +127,7 @@ def features(hidden: ArrayLike) -> int:
 
 def _with_fields(head: HeadFields, options: dict[str, Any], *operands: Any) -> dict[str, Any]:
     """Fills in `options` from the fields. Without a mesh the axis names are left out."""
-    fields: dict[str, Any] = {"dtype": head.dtype, "precision": head.precision}
+    fields = {name: getattr(head, name) for name in ("dtype", "precision", "storage_dtype")}
     names = {"class_axis_name": head.class_axis_name, "batch_axis_name": head.batch_axis_name}
     if options.get("mesh") is not None or has_mesh(operands):
         return fields | names | options
@@ -144,21 +141,19 @@ def _with_fields(head: HeadFields, options: dict[str, Any], *operands: Any) -> d
     return fields | options
 
 
-def _operands(
+def _placed(
     head: HeadFields, hidden: ArrayLike, kernel: jax.Array, options: dict[str, Any]
-) -> tuple[AnyArray, jax.Array]:
-    """Checks the kernel against the head, and makes its rows whole."""
-    hidden = as_floating("hidden", hidden)
-    # The caller's shard_map has cut the kernel as its metadata says, but the loss needs whole rows.
-    shards = tuple(axis for axis in as_axes(head.hidden_axis_name) if axis in varying(kernel))
-    if shards and kernel.shape[0] != features(hidden):
-        kernel = lax.all_gather(kernel, shards, tiled=True)
-    labels = jax.ShapeDtypeStruct(hidden.shape[:-1], jnp.int32)
-    rule = loss_rules.linear_cross_entropy(hidden, kernel, labels)
+) -> dict[str, Any]:
+    """Checks the kernel's columns against the head, and adds the axes that split its rows."""
+    rule = Rule({"kernel": (kernel, P(None, CLASSES))}, ())
     names = {"class_axis_name": (options.get("class_axis_name"), [CLASSES])}
-    placement = place(rule, names, options.get("mesh"), communicates=())
-    _check_classes(head, placement, kernel.shape[1])
-    return hidden, kernel
+    placement = place(rule, names, options.get("mesh"), communicates=(), others=hidden)
+    _check_classes(head, placement, kernel.shape[-1])
+    # A head may serve on a mesh that lacks these axes, or that uses them for the classes.
+    taken = placement.manual_axes(CLASSES) + placement.split_axes(CLASSES)
+    free = set(placement.mesh.axis_names) - set(taken)
+    rows = tuple(axis for axis in as_axes(head.hidden_axis_name) if axis in free)
+    return {"hidden_axis_name": rows or None} | options
 
 
 def _check_classes(head: HeadFields, placement: Placement, columns: int) -> None:

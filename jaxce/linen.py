@@ -38,6 +38,7 @@ class SoftmaxHead(nn.Module):
       precision: The precision of the products.
       kernel_init: The initializer of the kernel's real columns.
       bias_init: The initializer of the bias's real entries.
+      storage_dtype: None, or `jnp.bfloat16` to round the logits, as in `LazyLogits`.
 
     Examples:
       >>> head = jaxce.linen.SoftmaxHead(10, pad_to_multiple_of=4, class_axis_name="model")
@@ -60,6 +61,7 @@ class SoftmaxHead(nn.Module):
     precision: jax.lax.PrecisionLike = None
     kernel_init: _head.Initializer = _head.KERNEL_INIT
     bias_init: _head.Initializer = _head.BIAS_INIT
+    storage_dtype: jax.typing.DTypeLike | None = None
 
     @overload
     def __call__(

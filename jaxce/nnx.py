@@ -48,6 +48,7 @@ class SoftmaxHead(nnx.Module):
       precision: The precision of the products.
       kernel_init: The initializer of the kernel's real columns.
       bias_init: The initializer of the bias's real entries.
+      storage_dtype: None, or `jnp.bfloat16` to round the logits, as in `LazyLogits`.
 
     Examples:
       >>> from flax import nnx
@@ -76,6 +77,7 @@ class SoftmaxHead(nnx.Module):
         precision: jax.lax.PrecisionLike = None,
         kernel_init: _head.Initializer = _head.KERNEL_INIT,
         bias_init: _head.Initializer = _head.BIAS_INIT,
+        storage_dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         self.in_features = as_int("in_features", in_features, minimum=1)
         self.num_classes = as_int("num_classes", num_classes, minimum=1)
@@ -87,6 +89,7 @@ class SoftmaxHead(nnx.Module):
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.precision = precision
+        self.storage_dtype = storage_dtype
         self.kernel = self._param(kernel_init, rngs.params(), self.in_features)
         self.bias = self._param(bias_init, rngs.params()) if use_bias else nnx.data(None)
 

@@ -25,6 +25,7 @@ class Call:
       reduction: `"none"`, `"sum"` or `"mean"`.
       extras: The fields of `Extras` that the caller asked for.
       chunk_size: The caller's limit on the tokens of a chunk, if any.
+      may_ignore: Whether an argument could make tokens ignored, so that skipping them may pay.
       dot_code: See `_products.dot_code`.
     """
 
@@ -38,6 +39,7 @@ class Call:
     reduction: str
     extras: frozenset[str]
     chunk_size: int | None
+    may_ignore: bool
     dot_code: object = dataclasses.field(default_factory=dot_code)
 
     @property

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxce._autodiff import with_derivative_of
-from jaxce._sharding.varying import vary, varying
 from jaxce._slicing import kept_in_loop, loop_slice
 
 Carry = TypeVar("Carry")
@@ -27,7 +26,7 @@ def chunk_tokens(platform: str, tokens: int, row: int, chunk_size: int | None = 
     if platform == "cpu":
         enough, usual, most, multiple = 512, 2**23, 2**25, 8
     else:
-        enough, usual, most, multiple = 2048, 2**28, 2**29, 256
+        enough, usual, most, multiple = 2048, 2**27, 2**29, 256
     limit = max(1, min(max(enough, usual // row), most // row))
     limit = chunk_size or limit // multiple * multiple or limit
     if tokens <= limit:
@@ -87,21 +86,18 @@ class Chunks:
             return carry, jax.tree.map(self._unflatten, outputs)
         rows, arranged = jax.tree.map(self._arrange, (inputs, zeros))
 
-        def skip(carry: Carry, _: Inputs) -> tuple[Carry, Outputs]:
-            return carry, jax.tree.map(self._chunk_of_zeros, zeros)
+        def run(state: tuple[Carry, tuple], where: jax.Array) -> tuple[Carry, tuple]:
+            carry, outputs = state
+            carry, new = body(carry, jax.tree.map(lambda x: self._read(x, where), rows))
+            pair = new, self._bits(new)
+            return carry, jax.tree.map(lambda x, y: self._write(x, where, y), outputs, pair)
 
-        def step(state: tuple[Carry, tuple], where: jax.Array) -> tuple[tuple, None]:
-            # The rows are read before the `cond`: `vmap` inside `shard_map` fails on a branch that
-            # indexes by the loop's counter.
-            (carry, outputs), chunk = state, jax.tree.map(lambda x: self._read(x, where), rows)
+        def step(state: tuple[Carry, tuple], where: jax.Array) -> tuple[tuple[Carry, tuple], None]:
             if self.order is None:
-                carry, new = body(carry, chunk)
-            else:  # Kept tokens come first, so the first token tells whether the chunk has any.
-                carry, new = lax.cond(self.kept.ravel()[where[0]], body, skip, carry, chunk)
-            written = jax.tree.map(
-                lambda x, y: self._write(x, where, y), outputs, (new, self._bits(new))
-            )
-            return (carry, written), None
+                return run(state, where), None
+            # Kept tokens come first, so the first token tells whether the chunk has any.
+            any_kept = self.kept.ravel()[where[0]]
+            return lax.cond(any_kept, run, lambda state, _: state, state, where), None
 
         # A trip count that depends on the data would have no second derivative, and without the
         # checkpoint a second derivative would save every chunk's logits.
@@ -153,11 +149,6 @@ class Chunks:
         if self.order is None:
             return lax.dynamic_update_index_in_dim(x, rows, where, 1, allow_negative_indices=False)
         return x.at[where].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
-
-    def _chunk_of_zeros(self, like: jax.Array) -> jax.Array:
-        return vary(
-            jnp.zeros((self.size, *like.shape[self.kept.ndim :]), like.dtype), varying(like)
-        )
 
     def flatten(self, x: jax.Array) -> jax.Array:
         """`x` with one axis in place of the token axes."""

@@ -12,10 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxce._classes.columns import Columns
-from jaxce._classes.shaping import apply_cap
-from jaxce._sharding.varying import pmax
-
 Result = TypeVar("Result")
 
 # It takes a loss above 27 to get here. Its cube, which a third derivative forms, is still finite.
@@ -27,18 +23,14 @@ def may_guess(extras: Collection[str]) -> bool:
     return not {"prediction", "entropy", "softmax"} & set(extras)
 
 
-def guess_peak(
-    columns: Columns, logits: jax.Array, labels: jax.Array, soft_cap: jax.Array | None = None
-) -> jax.Array:
-    """Each token's capped logit at its label, with no gradient.
+def guess_peak(picked: jax.Array, labels: jax.Array) -> jax.Array:
+    """The shift to try first, from the logits `picked` at the labels. It has no gradient.
 
     A label at `-inf`, or one that is no class, gives the lowest float, from which any logit
     overflows.
     """
-    ids = labels[..., None]
-    here = jnp.where(columns.holds(ids), columns.take_here(logits, ids), -jnp.inf)[..., 0]
-    here = jnp.maximum(apply_cap(here, soft_cap), jnp.finfo(here.dtype).min)
-    return pmax(lax.stop_gradient(here), columns.axes)
+    lowest = jnp.finfo(picked.dtype).min
+    return lax.stop_gradient(jnp.where(labels < 0, lowest, jnp.maximum(picked, lowest)))
 
 
 def unless_overflowed(total: jax.Array, guessed: Result, exact: Callable[[], Result]) -> Result:
@@ -46,5 +38,6 @@ def unless_overflowed(total: jax.Array, guessed: Result, exact: Callable[[], Res
 
     Neither may carry a derivative: that of a guess which overflowed would be NaN.
     """
-    overflowed = (total > _LARGEST_TOTAL).any()
-    return lax.cond(overflowed, jax.named_scope("fallback")(exact), lambda: guessed)
+    usable, fallback = ~(total > _LARGEST_TOTAL).any(), jax.named_scope("fallback")(exact)
+    # With the branches the other way round, XLA's GPU back end copies `guessed` to pass it on.
+    return lax.cond(usable, lambda guessed: guessed, lambda _: fallback(), guessed)

@@ -73,9 +73,14 @@ def clear_hidden(head: Head, kept: jax.Array) -> Head:
     return dataclasses.replace(head, hidden=mask_rows(head.hidden, kept))
 
 
-def form_logits(head: Head, kept: jax.Array, dtype: np.dtype) -> jax.Array:
-    """The logits of a head from `clear_hidden`, which are 0 for ignored tokens."""
+def stored_logits(head: Head, dtype: np.dtype) -> jax.Array:
+    """The array from which the logits of a head from `clear_hidden` are read."""
+    return projection.stored_logits(head, dtype) if isinstance(head, Projection) else head
+
+
+def read_logits(head: Head, stored: jax.Array, kept: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The logits, which are 0 for ignored tokens."""
     if not isinstance(head, Projection):
-        return mask_rows(head.astype(dtype), kept)
-    logits = projection.logits_of(head, dtype)
+        return mask_rows(stored.astype(dtype), kept)
+    logits = projection.read_logits(head, stored, dtype)
     return logits if head.bias is None else mask_rows(logits, kept)

@@ -1,5 +1,6 @@
 """The one loop over chunks of tokens, which runs an op's formula on one shard."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
@@ -11,17 +12,17 @@ from jaxce._classes import projection
 from jaxce._classes.call import Call
 from jaxce._classes.chunks import Chunks
 from jaxce._classes.columns import Columns
-from jaxce._classes.heads import Head, clear_hidden, form_logits, into_loop
+from jaxce._classes.heads import Head, clear_hidden, into_loop, read_logits, stored_logits
 from jaxce._classes.projection import Projection, RowGradient
 from jaxce._classes.pullback import add, any_of, overlay, select, value_and_gradients
 from jaxce._classes.results import Cotangents, Results
-from jaxce._classes.targets import Targets, blanked, columns_of
+from jaxce._classes.targets import Targets, blanked, columns_of, mask_rows
 from jaxce._sharding.varying import vary, varying
 
 Leaf = TypeVar("Leaf")
 
 Logits: TypeAlias = tuple[jax.Array | None, ...]
-"""The logits of each head, or None where they have yet to be formed."""
+"""The stored logits of each head, or None where they have yet to be formed."""
 
 
 class Op(NamedTuple):
@@ -35,8 +36,10 @@ class Op(NamedTuple):
       choices: The names of integer results, such as top-k's ids, that the forward pass saves and
         the backward pass gives to `formula` as arguments. Recomputed logits may round differently,
         and would then choose other ids.
-      shortcut: For one head, `(columns, logits, dtype, **arguments) -> (Results, RowGradient)`:
-        the results, and a hand-written gradient of each token's value, with rows in `dtype`.
+      value_shape: The shape of one token's value.
+      shortcut: A faster way for one projection, `(columns, read, dtype, **arguments)`, where
+        `read()` gives the logits. It returns the results, and unless `dtype` is None a hand-written
+        `RowGradient` of each token's one value, with rows in that dtype.
       cpu_footprint: Its memory on a CPU, which stores most intermediate arrays, as a multiple of
         cross-entropy's. The default chunk there shrinks to match.
     """
@@ -44,7 +47,8 @@ class Op(NamedTuple):
     formula: Callable[..., Results]
     outputs: frozenset[str]
     choices: tuple[str, ...] = ()
-    shortcut: Callable[..., tuple[Results, RowGradient]] | None = None
+    value_shape: tuple[int, ...] = ()
+    shortcut: Callable[..., tuple[Results, RowGradient | None]] | None = None
     cpu_footprint: int = 1
 
 
@@ -82,71 +86,75 @@ class Loop:
         return self.chunks.scan(step, None, inputs, self._no_results(*inputs))[1]
 
     def results_and_gradients(
-        self, logits: Logits, cotangents: Cotangents, wanted: Operands[bool]
+        self, logits: Logits, cotangents: Cotangents, wanted: Operands[bool], unscaled: bool = False
     ) -> tuple[Results, Operands]:
-        """Each token's results, and this shard's share of the `wanted` gradients."""
+        """Each token's results, and this shard's share of the `wanted` gradients.
+
+        If they are `unscaled`, each row has yet to be multiplied by its own cotangent.
+        """
 
         def step(total: Operands, inputs: _Inputs) -> tuple[Operands, tuple[Results, Operands]]:
             results, gradients = self._differentiate(*inputs, wanted)
             # Gradients with a row for each token are stacked, and the others are summed.
-            by_token = self._to_stack(gradients, inputs[0])
-            return add(total, self._shared(gradients)), (results, by_token)
+            by_token = self._to_stack(gradients, inputs[0], unscaled)
+            total = add(total, shared(gradients))
+            return total, (results, by_token)
 
         rows, zeros = self._by_token(self.operands), select(self.operands, wanted)
         zeros = jax.tree.map(self._zeros, zeros)
         inputs = rows, logits, vary(cotangents, self._token_axes)
-        outputs = self._no_results(rows, logits), self._to_stack(zeros, rows)
-        total, outputs = self.chunks.scan(step, self._shared(zeros), inputs, outputs)
-        results, stacked = outputs
-        return results, overlay(total, jax.tree.map(lambda x: x.astype(self.call.dtype), stacked))
+        outputs = self._no_results(rows, logits), self._to_stack(zeros, rows, unscaled)
+        total, (results, stacked) = self.chunks.scan(step, self._no_sums(zeros), inputs, outputs)
+        return results, jax.tree.map(lambda x: x.astype(self.call.dtype), overlay(total, stacked))
 
     def _results(self, rows: Operands, logits: Logits) -> Results:
-        _, formed, targets = self._chunk(rows, logits)
-        return self._formula((formed, targets))
+        heads, reads, targets = self._chunk(rows, logits)
+        if self.op.shortcut is None or not isinstance(heads[0], Projection):
+            return self._formula((tuple(read() for read in reads), targets))
+        results, _ = self.op.shortcut(self._columns, *reads, None, **targets.by_name())
+        return vary(results, self._token_axes)
 
     def _differentiate(
         self, rows: Operands, logits: Logits, cotangents: Cotangents, wanted: Operands[bool]
     ) -> tuple[Results, Operands]:
         """One chunk's results and gradients."""
-        heads, formed, targets = self._chunk(rows, logits)
+        heads, reads, targets = self._chunk(rows, logits)
+        head, flags, of_value = heads[0], wanted.heads[0], cotangents["value"]
+        of_value_alone = [name for name, c in cotangents.items() if c is not None] == ["value"]
+        is_simple = of_value_alone and isinstance(head, Projection) and not any_of(wanted.targets)
         d_logits: list[RowGradient | None]
-        if (shortcut := self._shortcut(cotangents, wanted)) is not None:
-            results, gradient = shortcut(*formed, **targets.by_name())
-            d_logits = [gradient.times(cotangents["value"])]
-            d_targets = select(targets, False)
+        if self.op.shortcut is not None and is_simple:
+            assert isinstance(head, Projection) and isinstance(flags, Projection)
+            dtype = projection.row_dtype(head, flags, self.call.dtype)
+            results, gradient = self.op.shortcut(self._columns, *reads, dtype, **targets.by_name())
+            assert gradient is not None and of_value is not None
+            d_logits, d_targets = [gradient.times(of_value.ravel())], select(targets, False)
         else:
-            flags = tuple(map(any_of, wanted.heads)), wanted.targets
             results, (derived, d_targets) = value_and_gradients(
-                self._formula, (formed, targets), flags, cotangents
+                self._formula,
+                (tuple(read() for read in reads), targets),
+                (tuple(map(any_of, wanted.heads)), wanted.targets),
+                cotangents,
             )
             d_logits = [None if d is None else RowGradient(d) for d in derived]
         d_heads = tuple(map(self._head_gradients, heads, d_logits, wanted.heads))
         return vary(results, self._token_axes), Operands(d_heads, d_targets)
 
-    def _shortcut(
-        self, cotangents: Cotangents, wanted: Operands[bool]
-    ) -> Callable[..., tuple[Results, RowGradient]] | None:
-        """The op's shortcut, or None if more is wanted than the value's gradient to the head."""
-        (head, *_), (flags, *_) = self.operands.heads, wanted.heads
-        of_value_alone = [name for name, c in cotangents.items() if c is not None] == ["value"]
-        if self.op.shortcut is None or not of_value_alone or any_of(wanted.targets):
-            return None
-        assert isinstance(head, Projection) and isinstance(flags, Projection)
-        dtype = projection.row_dtype(head, flags, self.call.dtype)
-        return functools.partial(self.op.shortcut, self._columns, dtype=dtype)
-
     def _chunk(
         self, rows: Operands, logits: Logits
-    ) -> tuple[tuple[Head, ...], tuple[jax.Array, ...], Targets[jax.Array]]:
-        """A chunk's heads, logits and targets, with its ignored tokens made harmless."""
+    ) -> tuple[tuple[Head, ...], list[Callable[[], jax.Array]], Targets[jax.Array]]:
+        """A chunk's heads, what reads their logits, and its targets.
+
+        Its ignored tokens are made harmless.
+        """
         whole = self.operands._replace(heads=tuple(read() for read in self._read_heads))
         heads, targets = overlay(whole, rows)
-        heads = tuple(clear_hidden(head, targets.kept) for head in heads)
-        formed = tuple(
-            form_logits(head, targets.kept, self.call.dtype) if given is None else given
-            for head, given in zip(heads, logits, strict=True)
-        )
-        return heads, formed, blanked(targets)
+        heads, dtype = tuple(clear_hidden(head, targets.kept) for head in heads), self.call.dtype
+        reads: list[Callable[[], jax.Array]] = []
+        for head, given in zip(heads, logits, strict=True):
+            stored = stored_logits(head, dtype) if given is None else given
+            reads.append(functools.partial(read_logits, head, stored, targets.kept, dtype))
+        return heads, reads, blanked(targets)
 
     def _formula(self, chunk: tuple[tuple[jax.Array, ...], Targets[jax.Array]]) -> Results:
         logits, targets = chunk
@@ -163,10 +171,10 @@ class Loop:
         if d_logits is None:
             return select(head, False)
         if isinstance(head, Projection) and isinstance(wanted, Projection):
-            return projection.gradients(head, d_logits, wanted, self.call.dtype)
+            return projection.gradients(head, d_logits, wanted, self.call.dtype, self.chunks.count)
         return d_logits.multiplied()
 
-    def _to_stack(self, gradients: Operands, rows: Operands) -> Operands:
+    def _to_stack(self, gradients: Operands, rows: Operands, unscaled: bool) -> Operands:
         """The gradients with a row for each token, in the dtype in which they are stacked."""
 
         def store(x: jax.Array, gradient: jax.Array | None) -> jax.Array | None:
@@ -174,11 +182,16 @@ class Loop:
             return gradient.astype(x.dtype) if gradient is not None and narrow else gradient
 
         def store_head(head: Head, gradient: Head) -> Head:
-            # A CPU gains nothing from rounding an array as small as the hidden states.
-            is_small = isinstance(head, Projection) and self.chunks.on_cpu
-            return gradient if is_small else jax.tree.map(store, head, gradient)
+            # The hidden states are small. Rounding their gradient gains a CPU nothing, and if it is
+            # unscaled it would be rounded twice.
+            stays_wide = isinstance(head, Projection) and (
+                self.chunks.on_cpu or (unscaled and not head.has_narrow_gradients)
+            )
+            return gradient if stays_wide else jax.tree.map(store, head, gradient)
 
-        gradients = self._by_token(gradients)
+        gradients = jax.tree.map(
+            lambda x: mask_rows(x, rows.targets.kept), self._by_token(gradients)
+        )
         return gradients._replace(heads=tuple(map(store_head, rows.heads, gradients.heads)))
 
     def _no_results(self, rows: Operands, logits: Logits) -> Results:
@@ -189,14 +202,22 @@ class Loop:
         zeros = {name: jnp.zeros((*shape, *t.shape[1:]), t.dtype) for name, t in types.items()}
         return vary(zeros, self._token_axes)
 
+    def _no_sums(self, zeros: Operands) -> Operands:
+        """The start of the running sums, from `zeros` in place of the wanted gradients."""
+
+        def start(head: Head) -> Head:
+            if not isinstance(head, Projection) or head.kernel is None:
+                return head
+            dtype = projection.sum_dtype(head, self.chunks.count, self.call.dtype)
+            return dataclasses.replace(head, kernel=head.kernel.astype(dtype))
+
+        return shared(zeros._replace(heads=tuple(map(start, zeros.heads))))
+
     def _zeros(self, like: jax.Array) -> jax.Array:
         return vary(jnp.zeros(like.shape, self.call.dtype), varying(like))
 
     def _by_token(self, tree: Operands) -> Operands:
         return select(tree, has_token_axes(self.operands))
-
-    def _shared(self, tree: Operands) -> Operands:
-        return select(tree, jax.tree.map(lambda flag: not flag, has_token_axes(self.operands)))
 
     @property
     def _columns(self) -> Columns:
@@ -222,6 +243,11 @@ def ready(operands: Operands[jax.Array], call: Call) -> Operands[jax.Array]:
     # them too.
     targets = vary(operands.targets, axes - set(call.class_axes))
     return Operands(vary(heads, axes), targets)
+
+
+def shared(tree: Operands) -> Operands:
+    """`tree` with None for each array that has the token axes."""
+    return select(tree, jax.tree.map(lambda flag: not flag, has_token_axes(tree)))
 
 
 def has_token_axes(operands: Operands) -> Operands[bool]:

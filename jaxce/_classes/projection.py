@@ -11,9 +11,14 @@ from jax import lax
 from jaxce._autodiff import with_derivative_of
 from jaxce._classes.columns import Columns
 from jaxce._products import product
+from jaxce._sharding.merge import Axes
 
 Leaf = TypeVar("Leaf")
 Other = TypeVar("Other")
+
+# Each chunk rounds a narrow sum once more. Up to this many, its error stays within twice that of
+# plain bfloat16 code.
+_NARROW_SUM_CHUNKS = 8
 
 
 class RowGradient(NamedTuple):
@@ -42,7 +47,8 @@ class Projection(Generic[Leaf]):
     """The checked operands of `hidden @ kernel + (hidden @ down) @ up + bias`.
 
     The leaves are arrays, or something about each array: its gradient, its dimensions, or a flag.
-    `dtype` and `precision` are those of the products.
+    `dtype` and `precision` are those of the products, `storage` is the dtype to which the logits
+    are rounded, if any, and `row_axes` are the mesh axes that split the kernel's rows.
     """
 
     hidden: Leaf
@@ -52,12 +58,25 @@ class Projection(Generic[Leaf]):
     up: Leaf | None
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     precision: lax.PrecisionLike = dataclasses.field(metadata={"static": True})
+    storage: np.dtype | None = dataclasses.field(metadata={"static": True})
+    row_axes: Axes = dataclasses.field(metadata={"static": True})
 
     def describe(
         self, *, hidden: Other, matrix: Other, bias: Other, down: Other
     ) -> "Projection[Other]":
         """The same structure with other leaves. `matrix` stands for the kernel and for `up`."""
-        return Projection(hidden, matrix, bias, down, matrix, self.dtype, self.precision)
+        return self.with_leaves(hidden, matrix, bias, down, matrix)
+
+    def with_leaves(
+        self, hidden: Other, kernel: Other, bias: Other, down: Other, up: Other
+    ) -> "Projection[Other]":
+        static = self.dtype, self.precision, self.storage, self.row_axes
+        return Projection(hidden, kernel, bias, down, up, *static)
+
+    @property
+    def has_narrow_gradients(self) -> bool:
+        """Whether gradients may be rounded as those of a plain bfloat16 head are."""
+        return self.storage is not None and self.dtype == self.storage
 
 
 def cast(head: Projection[jax.Array], wide: np.dtype) -> Projection[jax.Array]:
@@ -72,15 +91,34 @@ def without_padding(head: Projection[jax.Array], columns: Columns) -> Projection
     return dataclasses.replace(head, kernel=kernel, up=up)
 
 
+def narrowed(head: Projection[jax.Array]) -> Projection[jax.Array]:
+    """Casts the large operands ahead of an op, if their gradients may cross devices that narrow."""
+    if not head.has_narrow_gradients:
+        return head
+    hidden, kernel = (jnp.asarray(x, head.dtype) for x in (head.hidden, head.kernel))
+    return dataclasses.replace(head, hidden=hidden, kernel=kernel)
+
+
 @jax.named_scope("logits")
-def logits_of(head: Projection[jax.Array], wide: np.dtype) -> jax.Array:
-    """The logits in the `wide` dtype, to which the products accumulate."""
+def stored_logits(head: Projection[jax.Array], wide: np.dtype) -> jax.Array:
+    """The array that the products write. `read_logits` makes the logits of it, entry by entry."""
+    if head.has_narrow_gradients and head.up is None and head.bias is None:
+        return product(head.hidden, head.kernel, head.precision, head.dtype)
     logits = product(head.hidden, head.kernel, head.precision, wide)
     if head.up is not None:
         logits += product(_bottleneck(head, wide), head.up, head.precision, wide)
-    if head.bias is not None:
-        logits += lax.broadcast_to_rank(head.bias, logits.ndim)
-    return logits
+    if head.storage is None:
+        return logits
+    return lax.optimization_barrier(_biased(head, logits).astype(head.storage))
+
+
+def read_logits(head: Projection[jax.Array], stored: jax.Array, wide: np.dtype) -> jax.Array:
+    """The logits in the `wide` dtype."""
+    if head.storage is None:
+        return _biased(head, stored)
+    # The compiler is free to skip a cast to a narrow dtype and back, but not this rounding.
+    bits = jnp.finfo(head.storage)
+    return lax.reduce_precision(stored.astype(wide), bits.nexp, bits.nmant)
 
 
 def row_dtype(head: Projection[jax.Array], wanted: Projection[bool], wide: np.dtype) -> np.dtype:
@@ -88,25 +126,39 @@ def row_dtype(head: Projection[jax.Array], wanted: Projection[bool], wide: np.dt
 
     It is that of the products, unless that could underflow or the bias needs the wide values.
     """
-    return head.dtype if _has_float32_range(head.dtype) and not wanted.bias else wide
+    needs_wide = wanted.bias and not head.has_narrow_gradients
+    return head.dtype if _has_float32_range(head.dtype) and not needs_wide else wide
+
+
+def sum_dtype(head: Projection[jax.Array], chunks: int, wide: np.dtype) -> np.dtype:
+    """The dtype of the running sum of the kernel's gradient over this many chunks."""
+    return head.dtype if head.has_narrow_gradients and chunks <= _NARROW_SUM_CHUNKS else wide
 
 
 @jax.named_scope("gradients")
 def gradients(
-    head: Projection[jax.Array], d_logits: RowGradient, wanted: Projection[bool], wide: np.dtype
+    head: Projection[jax.Array],
+    d_logits: RowGradient,
+    wanted: Projection[bool],
+    wide: np.dtype,
+    chunks: int,
 ) -> Projection[jax.Array | None]:
-    """The transpose of `logits_of` for one chunk, with None for what is not `wanted`."""
+    """The logits' transpose for one of several `chunks`, with None for what is not `wanted`."""
     back = _Backward.of(d_logits, head, wide)
     d_hidden = back.to_left(head.kernel) if wanted.hidden else None
-    d_kernel = back.to_right(head.hidden) if wanted.kernel else None
-    d_bias = d_logits.multiplied().sum(0) if wanted.bias else None
-    d_up = back.to_right(_bottleneck(head, wide)) if wanted.up else None
+    d_kernel = back.to_right(head.hidden, sum_dtype(head, chunks, wide)) if wanted.kernel else None
+    d_bias = (
+        d_logits._replace(rows=d_logits.rows.astype(wide)).multiplied().sum(0)
+        if wanted.bias
+        else None
+    )
+    d_up = back.to_right(_bottleneck(head, wide), wide) if wanted.up else None
     d_down = None
     if head.down is not None and head.up is not None and (wanted.down or wanted.hidden):
         back = _Backward.of(RowGradient(back.to_left(head.up)), head, wide)
-        d_down = back.to_right(head.hidden) if wanted.down else None
+        d_down = back.to_right(head.hidden, wide) if wanted.down else None
         d_hidden = None if d_hidden is None else d_hidden + back.to_left(head.down)
-    return Projection(d_hidden, d_kernel, d_bias, d_down, d_up, head.dtype, head.precision)
+    return head.with_leaves(d_hidden, d_kernel, d_bias, d_down, d_up)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,11 +202,11 @@ class _Backward:
             return result
         return self._with_wide_derivative(result, self.unrounded, right.T)
 
-    def to_right(self, left: jax.Array) -> jax.Array:
+    def to_right(self, left: jax.Array, dtype: np.dtype) -> jax.Array:
         scaled = RowGradient(left.astype(self.wide), self.scale).multiplied().astype(left.dtype)
         # Both a CPU and a TPU multiply faster once the transpose is stored.
         transposed = lax.optimization_barrier(scaled.T)
-        result = self.unit * product(transposed, self.rows, self.precision, self.wide)
+        result = self.unit * product(transposed, self.rows, self.precision, dtype)
         if self.unrounded is None:
             return result
         return self._with_wide_derivative(result, left.T, self.unrounded)
@@ -162,6 +214,10 @@ class _Backward:
     def _with_wide_derivative(self, result: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         twin = product(a.astype(self.wide), b.astype(self.wide), self.precision, self.wide)
         return with_derivative_of(result, twin)
+
+
+def _biased(head: Projection[jax.Array], logits: jax.Array) -> jax.Array:
+    return logits if head.bias is None else logits + lax.broadcast_to_rank(head.bias, logits.ndim)
 
 
 def _bottleneck(head: Projection[jax.Array], wide: np.dtype) -> jax.Array:

@@ -50,3 +50,8 @@ def for_each_token(cotangents: Cotangents, kept: jax.Array, call: Call) -> Cotan
     if call.reduced and (value := cotangents["value"]) is not None:
         spread["value"] = jnp.broadcast_to(value, kept.shape)
     return jax.tree.map(lambda x: mask_rows(x, kept), spread)
+
+
+def divide_or_zero(x: jax.Array, total: jax.Array) -> jax.Array:
+    """`x / total`, or 0 if `total` is 0."""
+    return jnp.where(total == 0, 0, x / jnp.where(total == 0, 1, total))

@@ -8,12 +8,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxce._autodiff import with_derivative_of
 from jaxce._classes.columns import NO_CLASS, Columns, Peak
 from jaxce._classes.shaping import apply_cap, apply_temperature, floored
 from jaxce._classes.targets import nan_if_out_of_range
 from jaxce._sharding.varying import psum
+
+_GROUP = 128
 
 
 class Moments(NamedTuple):
@@ -73,7 +76,7 @@ class Shifted:
 
     @functools.cached_property
     def values(self) -> jax.Array:
-        return self._shift(capped(self.columns, self.logits, self.soft_cap))
+        return self.shift(capped(self.columns, self.logits, self.soft_cap))
 
     @functools.cached_property
     def exp(self) -> jax.Array:
@@ -84,6 +87,13 @@ class Shifted:
         weighted = (self.exp * floored(self.values)).sum(-1) if "entropy" in extras else None
         return Moments(self.exp.sum(-1), weighted)
 
+    def stored_exp(self, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+        """`exp` in `dtype`, and this shard's sum of it, from one pass over the logits."""
+        rows = self.exp.astype(dtype)
+        # The barrier makes the kernel that sums the exponentials also store them in `dtype`.
+        rows = rows if dtype == self.exp.dtype else lax.optimization_barrier(rows)
+        return rows, _row_sums(self.exp)
+
     def at(self, ids: jax.Array, picked: jax.Array | None = None) -> jax.Array:
         """This shard's share of the values at `ids` of shape `[..., K]`.
 
@@ -91,7 +101,7 @@ class Shifted:
         """
         columns = self.columns
         if picked is not None:
-            return jnp.where(columns.holds(ids), self._shift(apply_cap(picked, self.soft_cap)), 0)
+            return jnp.where(columns.holds(ids), self.shift(apply_cap(picked, self.soft_cap)), 0)
         value = self.at(ids, columns.take_here(self.logits, ids))
         if ids.shape[-1] != 1:
             return with_derivative_of(value, columns.take_here(self.values, ids))
@@ -102,7 +112,8 @@ class Shifted:
             value, jnp.where(is_picked, self.values, 0).sum(-1, keepdims=True)
         )
 
-    def _shift(self, x: jax.Array) -> jax.Array:
+    def shift(self, x: jax.Array) -> jax.Array:
+        """`(x - peak) / temperature`, for some entries `[..., K]` of each row."""
         # Subtracting before dividing keeps the peak at exactly 0, even in a fused multiply-add.
         peak = jnp.where(self.peak == -jnp.inf, 0, self.peak)[..., None]
         temperature = None if self.temperature is None else self.temperature[..., None]
@@ -165,3 +176,18 @@ def shift(
         logits = capped(columns, logits, soft_cap, store=True)
     peak = columns.highest(columns.peak_here(capped(columns, logits, None), "prediction" in extras))
     return peak, Shifted(columns, logits, peak.value, None, temperature)
+
+
+def _row_sums(x: jax.Array) -> jax.Array:
+    """`x.sum(-1)`, in a form that a GPU can take in the kernel that also stores `x`.
+
+    XLA sums a long row in groups. If it finds no group size that divides the row, it pads the row,
+    and then needs a pass of its own.
+    """
+
+    def in_groups(x: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(x.reshape(*x.shape[:-1], -1, _GROUP).sum(-1)).sum(-1)
+
+    if x.shape[-1] % (2 * _GROUP) != _GROUP:
+        return x.sum(-1)
+    return lax.platform_dependent(x, cuda=in_groups, default=lambda x: x.sum(-1))

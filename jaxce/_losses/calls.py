@@ -96,10 +96,11 @@ def place_call(
     reduction: str = "none",
     extras: frozenset[str] = frozenset(),
     chunk_size: int | None = None,
+    ignore_index: int | None = None,
     class_axis_name: AxisName,
     batch_axis_name: BatchAxisName,
     mesh: AnyMesh | None,
-    others: object,
+    others: Mapping[str, object],
 ) -> Call:
     """Settles where a call runs, and its sizes. `others` holds its remaining array arguments."""
     reduction = as_choice("reduction", reduction, ("none", "sum", "mean"))
@@ -141,6 +142,8 @@ def place_call(
         reduction,
         extras,
         None if chunk_size is None else as_int("chunk_size", chunk_size, minimum=1),
+        may_ignore=any(others.get(name) is not None for name in ("mask", "weights"))
+        or (ignore_index is not None and bool(rule.inputs.keys() & {"labels", "ids"})),
     )
 
 

@@ -5,7 +5,7 @@ With `s` for a row's shifted logits and `t` for its target, class weights includ
 """
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import jax
@@ -13,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxce._autodiff import with_derivative_of
 from jaxce._classes.columns import Columns, Peak
+from jaxce._classes.guess import guess_peak, may_guess, unless_overflowed
 from jaxce._classes.loop import Op
 from jaxce._classes.projection import RowGradient
 from jaxce._classes.results import Results
-from jaxce._classes.shaping import apply_temperature, times
+from jaxce._classes.shaping import apply_temperature, floored, times
 from jaxce._classes.softmax import Moments, Normalizer, Shifted, shift
 from jaxce._classes.targets import nan_if_out_of_range
 from jaxce._sharding.varying import psum
@@ -91,39 +93,65 @@ def weigh(loss: jax.Array, given: ChunkArguments) -> jax.Array:
 def on_the_loop(arguments: Collection[str], extras: frozenset[str]) -> Op:
     """The loss as an op on chunks, for a call with the `arguments` of these names."""
     is_plain = not {"soft_cap", "label_smoothing", "z_loss", "class_weights"} & set(arguments)
-    shortcut = functools.partial(_with_one_exponential, extras) if is_plain else None
+    shortcut = functools.partial(with_one_exponential, extras) if is_plain else None
     return Op(functools.partial(_formula, extras), extras, shortcut=shortcut)
 
 
 def _formula(
     extras: frozenset[str], columns: Columns, logits: jax.Array, **given: jax.Array
 ) -> Results:
-    peak, _, sums = _whole_rows(columns, logits, given, extras)
-    return results_of(peak, sums, given, extras)
-
-
-def _with_one_exponential(
-    extras: frozenset[str], columns: Columns, logits: jax.Array, dtype: np.dtype, **given: jax.Array
-) -> tuple[Results, RowGradient]:
-    """The plain loss's gradient is `(exp(s) - total * one_hot(label)) / total`.
-
-    The forward pass has `exp(s)` already, so only the label's entry of each row needs changing, and
-    the logits are not read again. That entry is worked out before it is narrowed to `dtype`: for a
-    confident token it is a small difference of two numbers near 1.
-    """
-    peak, shifted, sums = _whole_rows(columns, logits, given, extras)
-    total = sums.moments.exp
-    rows = shifted.exp.astype(dtype)
-    # The barrier makes the kernel that sums the exponentials also store them in `dtype`.
-    if dtype != total.dtype:
-        rows = lax.optimization_barrier(rows)
-    rows = columns.put(rows, given["labels"], jnp.exp(sums.target) - total)
-    scale = weigh(apply_temperature(1 / total, given.get("temperature")), given)
-    return results_of(peak, sums, given, extras), RowGradient(rows, scale)
-
-
-def _whole_rows(
-    columns: Columns, logits: jax.Array, given: ChunkArguments, extras: Collection[str]
-) -> tuple[Peak, Shifted, Sums]:
     peak, shifted = shift(columns, logits, given.get("soft_cap"), given.get("temperature"), extras)
-    return peak, shifted, psum(sums_here(shifted, given, extras), columns.axes)
+    return results_of(peak, psum(sums_here(shifted, given, extras), columns.axes), given, extras)
+
+
+def with_one_exponential(
+    extras: frozenset[str],
+    columns: Columns,
+    read: Callable[[], jax.Array],
+    dtype: np.dtype | None,
+    **given: jax.Array,
+) -> tuple[Results, RowGradient | None]:
+    """The plain loss, and if a `dtype` is given its gradient, in one pass over the logits.
+
+    That gradient is `(exp(s) - total * one_hot(label)) / total`. The forward pass has `exp(s)`
+    already, so only the label's entry of each row needs changing. That entry is worked out before
+    it is narrowed to `dtype`: for a confident token it is a small difference of two numbers near 1.
+    """
+    labels, temperature, logits = given["labels"], given.get("temperature"), read()
+    picked = psum(columns.take_here(logits, labels[:, None]), columns.axes)
+
+    def summed(logits: jax.Array, temperature: jax.Array | None, peak: Peak | None) -> _Summed:
+        peak = peak or shift(columns, logits, None, temperature, extras)[0]
+        shifted = Shifted(columns, logits, peak.value, None, temperature)
+        rows, moments = None, shifted.moments(extras)
+        if dtype is not None:
+            rows, total = shifted.stored_exp(dtype)
+            moments = moments._replace(exp=total)
+        return _Summed(Normalizer(peak, psum(moments, columns.axes)), rows)
+
+    def constant(peak: Peak | None) -> _Summed:
+        # Reading anew gives the fallback the stored logits, so that no wider copy is made for it.
+        return summed(*lax.stop_gradient((read(), temperature)), peak)
+
+    if may_guess(extras):
+        guessed = constant(Peak(guess_peak(picked[:, 0], labels)))
+        found = unless_overflowed(guessed.normalizer.moments.exp, guessed, lambda: constant(None))
+        twin = summed(logits, temperature, found.normalizer.peak)
+        (peak, moments), rows = jax.tree.map(with_derivative_of, found, twin)
+    else:
+        (peak, moments), rows = summed(logits, temperature, None)
+
+    total, target = (
+        moments.exp,
+        Shifted(columns, logits, peak.value, None, temperature).shift(picked),
+    )
+    results = results_of(peak, Sums(moments, target[:, 0], jnp.ones_like(total)), given, extras)
+    if rows is None:
+        return results, None
+    rows = columns.put(rows, labels, jnp.exp(floored(target[:, 0])) - total)
+    return results, RowGradient(rows, weigh(apply_temperature(1 / total, temperature), given))
+
+
+class _Summed(NamedTuple):
+    normalizer: Normalizer
+    rows: jax.Array | None  # The exponentials.

@@ -13,7 +13,6 @@ from jaxce._classes.call import Call
 from jaxce._classes.columns import Columns
 from jaxce._classes.heads import Head
 from jaxce._classes.loop import Op
-from jaxce._classes.passes import over_chunks
 from jaxce._classes.results import Results
 from jaxce._classes.shaping import floored
 from jaxce._classes.softmax import Softmax
@@ -22,7 +21,7 @@ from jaxce._losses import reference
 from jaxce._losses.arguments import check_arguments
 from jaxce._losses.calls import check_logits, place_call, rule_of, warn_if_left_to_compiler
 from jaxce._losses.cross_entropy import weigh
-from jaxce._losses.extras import ROW_EXTRAS, Extras, Returned, deliver_loss, per_token_extras
+from jaxce._losses.extras import ROW_EXTRAS, Extras, Returned, loss_over_chunks, per_token_extras
 from jaxce._losses.lazy import LazyLogits
 from jaxce._losses.options import check_extras
 from jaxce._losses.signatures import DistillationOptions, NoExtras, SomeExtras
@@ -139,6 +138,7 @@ def distillation_loss(
         reduction=reduction,
         extras=check_extras(extras, ("divergence", "cross_entropy", "total_weight", *ROW_EXTRAS)),
         chunk_size=chunk_size,
+        ignore_index=ignore_index,
         class_axis_name=class_axis_name,
         batch_axis_name=batch_axis_name,
         mesh=mesh,
@@ -164,7 +164,7 @@ def _distillation_loss(
     targets, extras = prepare(arguments, call), per_token_extras(call)
     formula = functools.partial(_formula, divergence, extras)
     op = Op(formula, extras, cpu_footprint=4 if divergence == "jsd" else 2)
-    return deliver_loss(over_chunks(op, heads, targets, call), targets, call)
+    return loss_over_chunks(op, heads, targets, call)
 
 
 def _formula(

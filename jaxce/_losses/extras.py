@@ -1,15 +1,20 @@
 """From an op's results to what it returns: the caller's shapes, the mean, and the extras."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from jaxce._autodiff import with_derivative_of
 from jaxce._classes.call import Call
-from jaxce._classes.results import Results
+from jaxce._classes.heads import Head
+from jaxce._classes.loop import Op
+from jaxce._classes.passes import over_chunks
+from jaxce._classes.results import Results, divide_or_zero
 from jaxce._classes.targets import OUT_OF_RANGE, Targets, columns_of, target_dims
 from jaxce._sharding.launch import launch
 from jaxce._sharding.varying import psum
@@ -55,20 +60,40 @@ def per_token_extras(call: Call) -> frozenset[str]:
     return call.extras - {"total_weight"}
 
 
+def loss_over_chunks(
+    op: Op, heads: Sequence[Head], targets: Targets[jax.Array], call: Call
+) -> Returned:
+    """Runs a loss on the loop, and returns what `deliver_loss` does."""
+    if call.reduction != "mean":
+        return deliver_loss(over_chunks(op, heads, targets, call), targets, call)
+    # The loop divides, so that the gradients that it forms usually need no further scaling.
+    total = _total_weight(targets, call)
+    results = over_chunks(op, heads, targets, call, total)
+    loss = results["value"]
+    if targets.by_name().keys() & {"weights", "class_weights"}:
+        one = divide_or_zero(lax.stop_gradient(total), total)
+        loss *= with_derivative_of(jnp.ones_like(one), one)
+    return _with_extras(loss, results, targets, call)
+
+
 def deliver_loss(results: Results, targets: Targets[jax.Array], call: Call) -> Returned:
     """The loss, with its extras if there are any."""
-    loss = loss_of(results, targets, call)
-    if "total_weight" in call.extras:
-        results = results | {"total_weight": _total_weight(targets, call)}
-    return (loss, extras_of(results, call)) if call.extras else loss
+    return _with_extras(loss_of(results, targets, call), results, targets, call)
 
 
 def loss_of(results: Results, targets: Targets[jax.Array], call: Call) -> jax.Array:
     loss = results["value"]
     if call.reduction == "mean":
-        total = _total_weight(targets, call)
-        return jnp.where(total == 0, 0, loss / jnp.where(total == 0, 1, total))
+        return divide_or_zero(loss, _total_weight(targets, call))
     return loss if call.reduced else _as_loss(loss, call)
+
+
+def _with_extras(
+    loss: jax.Array, results: Results, targets: Targets[jax.Array], call: Call
+) -> Returned:
+    if "total_weight" in call.extras:
+        results = results | {"total_weight": _total_weight(targets, call)}
+    return (loss, extras_of(results, call)) if call.extras else loss
 
 
 def extras_of(results: Mapping[str, jax.Array], call: Call) -> Extras:

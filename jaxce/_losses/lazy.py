@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,14 +15,21 @@ from jaxce._arguments import AnyArray, ArrayLike, accumulator_dtype, as_floating
 from jaxce._autodiff import with_derivative_of
 from jaxce._classes import projection
 from jaxce._classes.columns import Columns
+from jaxce._classes.fsdp import with_all_rows
 from jaxce._classes.heads import projection_dims
 from jaxce._classes.projection import Projection
 from jaxce._losses.options import axis_names, check_classes
 from jaxce._products import dot_code
 from jaxce._sharding.launch import constrain, distribute
-from jaxce._sharding.loss_rules import CLASSES, projection_inputs, token_dims
-from jaxce._sharding.merge import Rule
-from jaxce._sharding.placement import AxisName, BatchAxisName, Placement, place
+from jaxce._sharding.loss_rules import (
+    CLASSES,
+    FEATURES,
+    check_projection,
+    projection_inputs,
+    token_dims,
+)
+from jaxce._sharding.merge import Rule, as_axes
+from jaxce._sharding.placement import AxisName, BatchAxisName, Placement, named_axes, place
 from jaxce._sharding.varying import vary, varying
 
 _STATIC = {"static": True}
@@ -47,6 +55,11 @@ class LazyLogits:
       dtype: The dtype in which the matrices enter the products; by default, the promoted one of
         `hidden` and `kernel`. Products accumulate in at least float32.
       precision: The precision of the products.
+      storage_dtype: None, or `jnp.bfloat16` to round the logits once, after the adapter and the
+        bias. That saves time and memory, and a gradient's error is then at most twice that of plain
+        bfloat16 code. Statistics and results stay float32.
+      hidden_axis_name: The mesh axis, or a tuple of them, that splits the kernel's `D` rows (FSDP).
+        An Explicit kernel says so itself. Inside `shard_map`, `kernel` is this device's rows.
       class_axis_name: The default for that argument of an op.
       batch_axis_name: Likewise.
 
@@ -67,6 +80,8 @@ class LazyLogits:
     precision: lax.PrecisionLike = dataclasses.field(default=None, metadata=_STATIC)
     class_axis_name: AxisName = dataclasses.field(default=None, metadata=_STATIC)
     batch_axis_name: BatchAxisName = dataclasses.field(default=None, metadata=_STATIC)
+    storage_dtype: jax.typing.DTypeLike | None = dataclasses.field(default=None, metadata=_STATIC)
+    hidden_axis_name: AxisName = dataclasses.field(default=None, metadata=_STATIC)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,37 +111,64 @@ def check_lazy(logits: LazyLogits, prefix: str = "") -> Projection:
     """Checks the fields' shapes and dtypes. In an error, `prefix` starts their names."""
     hidden = as_floating(f"{prefix}hidden", logits.hidden)
     kernel = as_floating(f"{prefix}kernel", logits.kernel)
-    projection_inputs(hidden, kernel, prefix)
+    row_axes, mesh = as_axes(logits.hidden_axis_name), jax.sharding.get_abstract_mesh()
+    row_shards = math.prod(mesh.shape[axis] for axis in row_axes if axis in mesh.manual_axes)
+    check_projection(hidden, kernel, prefix, row_shards)
     bias = None if logits.bias is None else as_floating(f"{prefix}bias", logits.bias)
     if bias is not None and bias.shape != kernel.shape[1:]:
         raise ValueError(
             f"{prefix}bias must have shape {kernel.shape[1:]}, an entry for each column of kernel, "
             f"got {bias.shape}. Pad and split it as the kernel's columns are."
         )
-    down, up = _check_low_rank(f"{prefix}low_rank", logits.low_rank, kernel)
+    down, up = _check_low_rank(f"{prefix}low_rank", logits.low_rank, hidden, kernel)
     # The backward pass is traced after the caller's `with default_matmul_precision` has ended.
     precision: Any = logits.precision
     precision = jax.config.jax_default_matmul_precision if precision is None else precision
     precision = tuple(precision) if isinstance(precision, list) else precision
     dtype = _product_dtype(logits.dtype, hidden, kernel)
-    return Projection(hidden, kernel, bias, down, up, dtype, precision)
+    storage = _storage_dtype(logits.storage_dtype)
+    return Projection(hidden, kernel, bias, down, up, dtype, precision, storage, row_axes)
 
 
 def check_shards(head: Projection, placement: Placement, prefix: str = "") -> None:
-    """Inside `shard_map`, raises if an operand differs between shards that must share it."""
+    """Raises if the operands cannot be split as the call's axis names say."""
     shared = {f"{prefix}hidden": head.hidden, f"{prefix}low_rank[0]": head.down}
     placement.check_replicated(CLASSES, **shared)
+    classes = placement.manual_axes(CLASSES) + placement.split_axes(CLASSES)
+    names = {
+        "class_axis_name": (classes, [CLASSES]),
+        f"{prefix}hidden_axis_name": (head.row_axes, [FEATURES]),
+    }
+    named_axes(names, placement.mesh)
+    if len(head.kernel) != head.hidden.shape[-1]:
+        manual = tuple(axis for axis in head.row_axes if axis in placement.mesh.manual_axes)
+        rows = Placement(placement.mesh, manual=((FEATURES, manual),))
+        rows.check_sharded(FEATURES, f"{prefix}kernel", head.kernel)
+
+
+def _storage_dtype(dtype: jax.typing.DTypeLike | None) -> np.dtype | None:
+    """The dtype to which the logits are rounded, or None if they are not."""
+    try:
+        name = "float32" if dtype is None else jnp.dtype(dtype).name
+    except (TypeError, ValueError):
+        name = repr(dtype)
+    if name not in ("bfloat16", "float32"):
+        raise ValueError(
+            f"storage_dtype must be jnp.bfloat16, or None for at least float32, got {name}. No "
+            "other narrow dtype has the range that logits and their exponentials need."
+        )
+    return np.dtype(jnp.bfloat16) if name == "bfloat16" else None
 
 
 def _check_low_rank(
-    name: str, pair: object, kernel: AnyArray
+    name: str, pair: object, hidden: AnyArray, kernel: AnyArray
 ) -> tuple[AnyArray, AnyArray] | tuple[None, None]:
     if pair is None:
         return None, None
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{name} must be a pair of matrices (a, b), got {type(pair).__name__}.")
     down, up = (as_floating(f"{name}[{i}]", x) for i, x in enumerate(pair))
-    features, classes = kernel.shape
+    features, classes = hidden.shape[-1], kernel.shape[1]
     if down.ndim != 2 or (down.shape[0], up.shape) != (features, (down.shape[1], classes)):
         raise ValueError(
             f"{name} must have shapes ({features}, R) and (R, {classes}) for a kernel of shape "
@@ -158,15 +200,19 @@ def _materialize(
     del code  # It is only a key to the cache.
     wide = accumulator_dtype(head.dtype)
     tokens = token_dims(head.hidden.ndim - 1)
-    dims = projection_dims(head, tokens)
-    head = distribute(placement, projection.cast(head, wide), dims)
+    whole = with_all_rows(head, placement)
+    head = distribute(placement, projection.cast(whole, wide), projection_dims(whole, tokens))
     head = vary(head, varying(head))
     shards = placement.size(placement.manual_axes(CLASSES))
     columns = Columns(placement.offset(CLASSES, width), width, num_classes, shards=shards)
-    logits = projection.logits_of(head, wide)
+
+    def logits_of(head: Projection[jax.Array]) -> jax.Array:
+        return projection.read_logits(head, projection.stored_logits(head, wide), wide)
+
+    logits = logits_of(head)
     if num_classes < width * shards:
         # Clearing the kernel's padding copies the kernel. Only derivatives need that, since the
         # logits are masked afterwards.
-        cleared = projection.logits_of(projection.without_padding(head, columns), wide)
+        cleared = logits_of(projection.without_padding(head, columns))
         logits = with_derivative_of(logits, cleared)
     return constrain(placement, columns.mask(logits, -np.inf), P(*tokens, CLASSES))

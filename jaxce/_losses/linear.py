@@ -49,6 +49,7 @@ def linear_cross_entropy(
     bias: ArrayLike | None = None,
     dtype: jax.typing.DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
+    storage_dtype: jax.typing.DTypeLike | None = None,
     chunk_size: int | None = None,
     ignore_index: int | None = -100,
     weights: ArrayLike | None = None,
@@ -65,6 +66,7 @@ def linear_cross_entropy(
     implementation: str | None = None,
     class_axis_name: AxisName = None,
     batch_axis_name: BatchAxisName = None,
+    hidden_axis_name: AxisName = None,
     mesh: AnyMesh | None = None,
 ) -> Any:
     """`softmax_cross_entropy(hidden @ kernel + bias, labels)`, without holding the logits.
@@ -72,7 +74,8 @@ def linear_cross_entropy(
     The logits exist for one chunk of tokens at a time, and ignored tokens are packed into chunks
     that are skipped. Value and gradient of a `"sum"` or `"mean"` take three matrix products, as the
     unfused loss does. Unreduced, or with a gradient through an extra, they take four, unless
-    `chunk_size` covers all of a device's tokens.
+    `chunk_size` covers all of a device's tokens. If only `hidden` is trained, any gradient of the
+    value takes two.
 
     This is `softmax_cross_entropy(LazyLogits(hidden, kernel, bias), labels)`, and the options that
     are not listed below are that function's.
@@ -84,8 +87,10 @@ def linear_cross_entropy(
       labels: Integer class ids of shape `[...]` or `[..., 1]`.
       bias: Of shape `[V]`, added in at least float32. A bias of `-inf` masks its class.
       dtype: The dtype in which `hidden` and `kernel` enter the products; by default, their promoted
-        one. Products accumulate in at least float32, and the logits are not rounded back.
+        one. Products accumulate in at least float32, and the logits are not rounded to `dtype`.
       precision: The precision of the products.
+      storage_dtype: As in `LazyLogits`: `jnp.bfloat16` rounds the logits, to save time and memory.
+      hidden_axis_name: As in `LazyLogits`: the mesh axes that split the kernel's rows (FSDP).
 
     Returns:
       The loss, in float32 (float64 if `hidden` or `kernel` is), or `(loss, Extras)` if `extras`
@@ -98,7 +103,15 @@ def linear_cross_entropy(
       6.9078
     """
     return softmax_cross_entropy(
-        LazyLogits(hidden, kernel, bias, dtype=dtype, precision=precision),
+        LazyLogits(
+            hidden,
+            kernel,
+            bias,
+            dtype=dtype,
+            precision=precision,
+            storage_dtype=storage_dtype,
+            hidden_axis_name=hidden_axis_name,
+        ),
         labels,
         chunk_size=chunk_size,
         ignore_index=ignore_index,

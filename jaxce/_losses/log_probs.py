@@ -1,11 +1,12 @@
 """The log-probabilities of a few classes of each token: those asked for, or the likeliest."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Unpack, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxce._arguments import ArrayLike, as_implementation, as_indices, as_int, warn
 from jaxce._classes.call import Call
@@ -13,12 +14,14 @@ from jaxce._classes.columns import Columns
 from jaxce._classes.heads import Head
 from jaxce._classes.loop import Op
 from jaxce._classes.passes import over_chunks
+from jaxce._classes.projection import RowGradient
 from jaxce._classes.results import Results
 from jaxce._classes.softmax import Softmax
 from jaxce._classes.targets import IGNORED, Arguments, prepare
 from jaxce._losses import reference
 from jaxce._losses.arguments import check_arguments
 from jaxce._losses.calls import check_logits, place_call, rule_of, warn_if_left_to_compiler
+from jaxce._losses.cross_entropy import with_one_exponential
 from jaxce._losses.extras import ROW_EXTRAS, Extras, Returned, extras_of, unpadded
 from jaxce._losses.lazy import LazyLogits
 from jaxce._losses.options import check_extras, exceeds
@@ -95,6 +98,7 @@ def log_probs(
         num_classes=num_classes,
         extras=check_extras(extras, ROW_EXTRAS),
         chunk_size=chunk_size,
+        ignore_index=ignore_index,
         class_axis_name=class_axis_name,
         batch_axis_name=batch_axis_name,
         mesh=mesh,
@@ -196,7 +200,23 @@ def _log_probs(head: Head, arguments: Arguments, call: Call) -> Returned:
         value = jnp.where(ids == IGNORED, 0, softmax.log_probs_at(ids))
         return {"value": value} | softmax.extras(call.extras)
 
-    results = over_chunks(Op(formula, call.extras), [head], prepare(arguments, call), call)
+    def shortcut(
+        columns: Columns,
+        read: Callable[[], jax.Array],
+        dtype: np.dtype | None,
+        ids: jax.Array,
+        **given: jax.Array,
+    ) -> tuple[Results, RowGradient | None]:
+        """One id's log-probability is its cross-entropy, negated."""
+        given["labels"] = ids[:, 0]
+        results, gradient = with_one_exponential(call.extras, columns, read, dtype, **given)
+        negated = gradient and gradient.times(jnp.full(len(ids), -1, call.dtype))
+        return results | {"value": 0 - results["value"][:, None]}, negated
+
+    shape = arguments["ids"].shape[-1:]
+    is_plain = shape == (1,) and "soft_cap" not in arguments
+    op = Op(formula, call.extras, value_shape=shape, shortcut=shortcut if is_plain else None)
+    results = over_chunks(op, [head], prepare(arguments, call), call)
     value = unpadded(results["value"], call)
     return (value, extras_of(results, call)) if call.extras else value
 
@@ -213,7 +233,7 @@ def _top_k(head: Head, arguments: Arguments, call: Call, k: int) -> TopK | tuple
         value = jnp.where(ids < 0, jnp.nan, softmax.log_probs_at(ids))
         return {"value": value, "ids": ids} | softmax.extras(call.extras)
 
-    op = Op(formula, call.extras | {"ids"}, choices=("ids",))
+    op = Op(formula, call.extras | {"ids"}, choices=("ids",), value_shape=(k,))
     results = over_chunks(op, [head], prepare(arguments, call), call)
     pair = unpadded(results["value"], call), unpadded(results["ids"], call)
     return (pair, extras_of(results, call)) if call.extras else pair

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jaxce import _products
 from jaxce._classes.call import Call
 from jaxce._classes.columns import NO_CLASS
+from jaxce._classes.fsdp import with_all_rows
 from jaxce._classes.heads import Head
 from jaxce._classes.projection import Projection
 from jaxce._classes.targets import IGNORED, OUT_OF_RANGE, Arguments
@@ -112,6 +113,9 @@ class _Whole:
     def __init__(self, heads: Sequence[Head], arguments: Arguments, call: Call) -> None:
         call.placement.check_whole(CLASSES)
         self.call = call
+        heads = [
+            with_all_rows(h, call.placement) if isinstance(h, Projection) else h for h in heads
+        ]
         self.heads, given = gather(
             call.placement, jax.tree.map(jnp.asarray, (heads, dict(arguments)))
         )
@@ -148,6 +152,8 @@ class _Whole:
             logits += dot(dot(hidden, head.down), head.up[:, :real])
         if head.bias is not None:
             logits += lax.broadcast_to_rank(head.bias[:real], logits.ndim).astype(call.dtype)
+        if head.storage is not None:
+            logits = lax.reduce_precision(logits, exponent_bits=8, mantissa_bits=7)
         return jnp.where(kept, logits, 0)
 
     def shaped(self, logits: jax.Array, cap_name: str, tempered: bool = True) -> jax.Array:

@@ -64,3 +64,5 @@ class LinearOptions(_CrossEntropyOptions, total=False):
     bias: ArrayLike | None
     dtype: jax.typing.DTypeLike | None
     precision: lax.PrecisionLike
+    storage_dtype: jax.typing.DTypeLike | None
+    hidden_axis_name: AxisName

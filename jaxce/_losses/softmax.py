@@ -10,13 +10,19 @@ import jax.numpy as jnp
 from jaxce._arguments import ArrayLike, as_implementation, as_indices
 from jaxce._classes.call import Call
 from jaxce._classes.heads import Head
-from jaxce._classes.passes import over_chunks
 from jaxce._classes.projection import Projection
 from jaxce._classes.targets import Arguments, prepare
 from jaxce._losses import cross_entropy, reference, whole_logits
 from jaxce._losses.arguments import check_arguments
 from jaxce._losses.calls import check_logits, place_call, rule_of, warn_if_left_to_compiler
-from jaxce._losses.extras import ROW_EXTRAS, Extras, Returned, deliver_loss, per_token_extras
+from jaxce._losses.extras import (
+    ROW_EXTRAS,
+    Extras,
+    Returned,
+    deliver_loss,
+    loss_over_chunks,
+    per_token_extras,
+)
 from jaxce._losses.lazy import LazyLogits
 from jaxce._losses.options import check_extras
 from jaxce._losses.signatures import NoExtras, SoftmaxOptions, SomeExtras
@@ -157,6 +163,7 @@ def softmax_cross_entropy(
         reduction=reduction,
         extras=check_extras(extras, offered),
         chunk_size=chunk_size,
+        ignore_index=ignore_index,
         class_axis_name=class_axis_name,
         batch_axis_name=batch_axis_name,
         mesh=mesh,
@@ -174,7 +181,6 @@ def _softmax_cross_entropy(head: Head, arguments: Arguments, call: Call) -> Retu
     targets = prepare(arguments, call)
     if isinstance(head, Projection):
         op = cross_entropy.on_the_loop(arguments, per_token_extras(call))
-        results = over_chunks(op, [head], targets, call)
-    else:
-        results = whole_logits.cross_entropy(jnp.moveaxis(head, call.axis, -1), targets, call)
+        return loss_over_chunks(op, [head], targets, call)
+    results = whole_logits.cross_entropy(jnp.moveaxis(head, call.axis, -1), targets, call)
     return deliver_loss(results, targets, call)

@@ -116,7 +116,8 @@ def _guessed_statistics(
     """
     x, constants = lax.stop_gradient((logits, targets))
     labels = blanked(constants).per_token["labels"]
-    guess = mask_rows(guess_peak(columns_of(targets, call), x, labels), live)
+    picked = columns_of(targets, call).take_here(x, labels[..., None])[..., 0]
+    guess = mask_rows(guess_peak(picked, labels), live)
     total = mask_rows(jnp.exp(x - guess[..., None]).sum(-1), live, 1)
 
     def exact() -> tuple[jax.Array, jax.Array]:

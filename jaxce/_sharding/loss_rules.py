@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 from jaxce._arguments import as_int, is_floating
 from jaxce._sharding.merge import Layout, Rule, as_operand
 
-CLASSES = "classes"
+CLASSES, FEATURES = "classes", "features"
 
 
 def token_dims(count: int) -> tuple[str, ...]:
@@ -47,20 +47,27 @@ def cross_entropy(scores: Any, labels: Any, axis: int, name: str = "logits") -> 
 
 def linear_cross_entropy(hidden: Any, kernel: Any, labels: Any) -> Rule:
     """The rule of the fused loss. It checks the operands' shapes."""
+    check_projection(hidden, kernel)
     inputs = projection_inputs(hidden, kernel)
     loss = class_id_dims("the logits", (*hidden.shape[:-1], kernel.shape[1]), labels)
     return Rule(inputs | {"labels": (labels, loss)}, (loss,), first=(CLASSES,))
 
 
-def projection_inputs(hidden: Any, kernel: Any, prefix: str = "") -> dict[str, tuple[Any, P]]:
-    """A rule's inputs for `hidden @ kernel`, whose shapes it checks. Each name has `prefix`."""
+def check_projection(hidden: Any, kernel: Any, prefix: str = "", row_shards: int = 1) -> None:
+    """Checks the shapes of `hidden @ kernel`. The kernel may be one of `row_shards` shards."""
     if len(kernel.shape) != 2:
         raise ValueError(f"{prefix}kernel must have shape [features, classes], got {kernel.shape}.")
-    if tuple(hidden.shape[-1:]) != tuple(kernel.shape[:1]):
+    rows = kernel.shape[0]
+    if tuple(hidden.shape[-1:]) not in ((rows,), (rows * row_shards,)):
         raise ValueError(
-            f"{prefix}hidden must have shape [..., {kernel.shape[0]}] to match kernel of shape "
-            f"{kernel.shape}, got {hidden.shape}. For an embedding table, pass embedding.T."
+            f"{prefix}hidden must have shape [..., {rows * row_shards}] to match kernel of shape "
+            f"{kernel.shape}, got {hidden.shape}. For an embedding table, pass embedding.T; for a "
+            "kernel whose rows your shard_map has split, pass hidden_axis_name."
         )
+
+
+def projection_inputs(hidden: Any, kernel: Any, prefix: str = "") -> dict[str, tuple[Any, P]]:
+    """A rule's inputs for `hidden @ kernel`. Each name has `prefix`."""
     return {
         f"{prefix}hidden": (hidden, P(*token_dims(len(hidden.shape) - 1), None)),
         f"{prefix}kernel": (kernel, P(None, CLASSES)),

@@ -70,6 +70,19 @@ class Placement:
         used = self.split_axes(*dict(self.split))
         return self.nontrivial(tuple(a for a in self.mesh.auto_axes if a not in used))
 
+    def moved(self, axes: Axes, dim: str) -> "Placement":
+        """The placement in which `axes` split `dim`, after its own axes, and nothing else."""
+
+        def entries(
+            old: tuple[tuple[str, Axes], ...], manual: bool
+        ) -> tuple[tuple[str, Axes], ...]:
+            new = {name: tuple(a for a in own if a not in axes) for name, own in old}
+            added = tuple(a for a in axes if (a in self.mesh.manual_axes) == manual)
+            new[dim] = new.get(dim, ()) + added
+            return tuple((name, own) for name, own in new.items() if own)
+
+        return Placement(self.mesh, entries(self.split, False), entries(self.manual, True))
+
     def offset(self, dim: str, length: int) -> jax.Array | int:
         """The global index at which the caller's piece of `dim` starts."""
         axes = self.manual_axes(dim)
@@ -151,7 +164,7 @@ def place(
     found = merge(rule, {name: t.sharding.spec for name, t in types.items()})
     named: dict[str, Axes] = {}
     manual: dict[str, Axes] = {}
-    for argument, dim, axes in _named_axes(names, mesh):
+    for argument, dim, axes in named_axes(names, mesh):
         operands = {name: x for name, (x, dims) in rule.inputs.items() if dim in dims}
         manual[dim] = tuple(axis for axis in axes if axis in mesh.manual_axes)
         for axis in manual[dim]:
@@ -196,7 +209,7 @@ def _find_mesh(given: AnyMesh | None, of_operands: Sequence[AbstractMesh]) -> An
     return given if context.empty else context
 
 
-def _named_axes(
+def named_axes(
     names: Mapping[str, tuple[Any, Sequence[str]]], mesh: AnyMesh
 ) -> list[tuple[str, str, Axes]]:
     """Checks the `*_axis_name` arguments, and lists them as (argument, dimension, axes)."""
