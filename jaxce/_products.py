@@ -7,11 +7,13 @@ import numpy as np
 from jax import lax
 
 
-def dot(a: jax.Array, b: jax.Array, precision: lax.PrecisionLike, dtype: np.dtype) -> jax.Array:
-    """`a @ b` for a matrix or vector `b`, with a result of this `dtype`."""
+def dot(
+    a: jax.Array, b: jax.Array, precision: lax.PrecisionLike, dtype: np.dtype, axis: int = 0
+) -> jax.Array:
+    """Contracts the last axis of `a` with this `axis` of `b`, to a result of this `dtype`."""
     # While qwix traces a model, it replaces `jnp.dot` and `lax.dot_general`, but not `lax.dot`. A
     # replaced forward product would not match our backward pass.
-    dimensions = ((a.ndim - 1,), (0,)), ((), ())
+    dimensions = ((a.ndim - 1,), (axis,)), ((), ())
     return lax.dot(
         a, b, dimension_numbers=dimensions, precision=precision, preferred_element_type=dtype
     )
@@ -19,12 +21,21 @@ def dot(a: jax.Array, b: jax.Array, precision: lax.PrecisionLike, dtype: np.dtyp
 
 # A caller's `jax.checkpoint` policy that saves products would save every chunk's logits. It cannot
 # see a product that is inside a `custom_jvp`.
-product = jax.custom_jvp(dot, nondiff_argnums=(2, 3))
+product = jax.custom_jvp(dot, nondiff_argnums=(2, 3, 4))
 product.defjvp(
-    lambda precision, dtype, primals, tangents: jax.jvp(
-        functools.partial(dot, precision=precision, dtype=dtype), primals, tangents
+    lambda precision, dtype, axis, primals, tangents: jax.jvp(
+        functools.partial(dot, precision=precision, dtype=dtype, axis=axis), primals, tangents
     )
 )
+
+
+@functools.cache
+def cpu_has_matrix_unit() -> bool:
+    """Whether this CPU has AMX, as those do for which NumPy picks its Sapphire Rapids code.
+
+    With it, bfloat16 products are about three times as fast as float32 ones. Without, slower.
+    """
+    return "AVX512_SPR" in np.show_config("dicts")["SIMD Extensions"].get("found", ())
 
 
 def dot_code() -> object:

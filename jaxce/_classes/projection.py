@@ -10,15 +10,15 @@ from jax import lax
 
 from jaxce._autodiff import with_derivative_of
 from jaxce._classes.columns import Columns
-from jaxce._products import product
+from jaxce._products import cpu_has_matrix_unit, product
 from jaxce._sharding.merge import Axes
 
 Leaf = TypeVar("Leaf")
 Other = TypeVar("Other")
 
-# Each chunk rounds a narrow sum once more. Up to this many, its error stays within twice that of
-# plain bfloat16 code.
-_NARROW_SUM_CHUNKS = 8
+# Each chunk rounds a narrow running sum once more, and eight leave an error of up to 0.5%. So a sum
+# is narrow only over that few chunks, and only if a wide one would be large.
+_NARROW_SUM_CHUNKS, _NARROW_SUM_ENTRIES = 8, 2**27
 
 
 class RowGradient(NamedTuple):
@@ -132,7 +132,8 @@ def row_dtype(head: Projection[jax.Array], wanted: Projection[bool], wide: np.dt
 
 def sum_dtype(head: Projection[jax.Array], chunks: int, wide: np.dtype) -> np.dtype:
     """The dtype of the running sum of the kernel's gradient over this many chunks."""
-    return head.dtype if head.has_narrow_gradients and chunks <= _NARROW_SUM_CHUNKS else wide
+    most = _NARROW_SUM_CHUNKS if head.kernel.size >= _NARROW_SUM_ENTRIES else 1
+    return head.dtype if head.has_narrow_gradients and chunks <= most else wide
 
 
 @jax.named_scope("gradients")
@@ -196,7 +197,7 @@ class _Backward:
         return cls(rows, scale, unit, unrounded, head.precision, wide)
 
     def to_left(self, right: jax.Array) -> jax.Array:
-        result = product(self.rows, right.T, self.precision, self.wide)
+        result = self._product(self.rows, right, self.wide, axis=1)
         result = self.unit * RowGradient(result, self.scale).multiplied()
         if self.unrounded is None:
             return result
@@ -205,15 +206,39 @@ class _Backward:
     def to_right(self, left: jax.Array, dtype: np.dtype) -> jax.Array:
         scaled = RowGradient(left.astype(self.wide), self.scale).multiplied().astype(left.dtype)
         # Both a CPU and a TPU multiply faster once the transpose is stored.
-        transposed = lax.optimization_barrier(scaled.T)
-        result = self.unit * product(transposed, self.rows, self.precision, dtype)
+        transposed = lax.platform_dependent(
+            scaled.T, cpu=_in_order, default=lax.optimization_barrier
+        )
+        result = self.unit * self._product(transposed, self.rows, dtype, axis=0)
         if self.unrounded is None:
             return result
         return self._with_wide_derivative(result, left.T, self.unrounded)
 
+    def _product(self, a: jax.Array, b: jax.Array, dtype: np.dtype, axis: int) -> jax.Array:
+        """`product`, in whichever dtype a CPU multiplies bfloat16 numbers faster.
+
+        It takes an `axis`, since a CPU would convert a transposed operand to float32 regardless.
+        """
+
+        def narrow(a: jax.Array, b: jax.Array) -> jax.Array:
+            return product(a, b, self.precision, dtype, axis)
+
+        def widened(a: jax.Array, b: jax.Array) -> jax.Array:
+            a, b = a.astype(self.wide), b.astype(self.wide)
+            return product(a, b, self.precision, self.wide, axis).astype(dtype)
+
+        if a.dtype != jnp.bfloat16 or cpu_has_matrix_unit():
+            return narrow(a, b)
+        return lax.platform_dependent(a, b, cpu=widened, default=narrow)
+
     def _with_wide_derivative(self, result: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         twin = product(a.astype(self.wide), b.astype(self.wide), self.precision, self.wide)
         return with_derivative_of(result, twin)
+
+
+def _in_order(matrix: jax.Array) -> jax.Array:
+    """Stores `matrix` row by row, which a plain barrier does not make a CPU do."""
+    return lax.optimization_barrier(matrix.ravel()).reshape(matrix.shape)
 
 
 def _biased(head: Projection[jax.Array], logits: jax.Array) -> jax.Array:

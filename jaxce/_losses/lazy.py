@@ -56,8 +56,8 @@ class LazyLogits:
         `hidden` and `kernel`. Products accumulate in at least float32.
       precision: The precision of the products.
       storage_dtype: None, or `jnp.bfloat16` to round the logits once, after the adapter and the
-        bias. That saves time and memory, and a gradient's error is then at most twice that of plain
-        bfloat16 code. Statistics and results stay float32.
+        bias. That saves time and memory. A gradient's error is then at most twice that of plain
+        bfloat16 code, or about 0.5% if that is more. Statistics and results stay float32.
       hidden_axis_name: The mesh axis, or a tuple of them, that splits the kernel's `D` rows (FSDP).
         An Explicit kernel says so itself. Inside `shard_map`, `kernel` is this device's rows.
       class_axis_name: The default for that argument of an op.

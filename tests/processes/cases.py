@@ -29,6 +29,8 @@ ARRAYS = {
     "probs": (_rng.dirichlet(np.ones(CLASSES), TOKENS).astype("float32"), P("data", "model")),
     "hidden": (_normal(TOKENS, FEATURES), P("data")),
     "kernel": (_normal(FEATURES, CLASSES), P(None, "model")),
+    "fsdp_hidden": (_normal(TOKENS, 4), P("data")),
+    "fsdp_kernel": (_normal(4, 64), P("data", "model")),
     "labels": (np.array([0, -100, 5, 3, -100, 2, -100, 4], "int32"), P("data")),
     "weights": (_rng.uniform(0.5, 2, TOKENS).astype("float32"), P("data")),
     "nodes": (_normal(NODES, FEATURES), P()),
@@ -108,6 +110,12 @@ CASES = {
         LOSS_NAMES,
         lambda *a, **k: jaxce.linear_cross_entropy(*a, chunk_size=2, **k),
         lambda h, w, y: optax.softmax_cross_entropy(h @ w, jax.nn.one_hot(y, CLASSES)),
+    ),
+    "linear_cross_entropy under FSDP": Case(
+        "fsdp_hidden fsdp_kernel labels",
+        LOSS_NAMES | {"hidden_axis_name": "data"},
+        lambda *a, **k: jaxce.linear_cross_entropy(*a, reduction="mean", chunk_size=3, **k),
+        lambda h, w, y: plain_mean(h @ w, y),
     ),
     "distillation_loss": Case(
         "hidden kernel logits",
