@@ -41,6 +41,15 @@ def tokens_travel(tokens: int, classes: int, devices: int) -> bool:
     return divides and 3 * tokens * devices // 2 + classes // devices < classes
 
 
+def keeps_logits(tokens: int, logit_bytes: int, rows: int, sum_bytes: int) -> bool:
+    """Whether the logits of all `tokens` are no larger than a running sum of `rows` kernel rows.
+
+    That sum would be a second, wider copy of a kernel that has had to be gathered. With the logits
+    kept instead, the backward pass forms the gradient in a single product. Bytes are for one entry.
+    """
+    return tokens * logit_bytes <= rows * sum_bytes
+
+
 class Arranged(NamedTuple):
     """A call in which every kernel has all its rows, or will have once it is launched.
 

@@ -110,13 +110,10 @@ def _schedule(op: Op, call: Call, operands: Operands, wanted: Operands[bool]) ->
         for head, flags in zip(operands.heads, wanted.heads, strict=True)
         if isinstance(head, Projection) and isinstance(flags, Projection)
     ]
-    # A running sum would be a second, wider copy of a kernel that FSDP has had to gather. If all
-    # the logits are smaller than that, the backward pass forms the gradient in a single product.
-    logits_bytes = sum(tokens * (head.storage or call.dtype).itemsize for head, _ in pairs)
-    sum_bytes = sum(
-        len(h.kernel) * call.dtype.itemsize for h, f in pairs if h.row_axes and f.kernel
-    )
-    if logits_bytes <= sum_bytes and tokens <= (call.chunk_size or tokens):
+    logit_bytes = sum((head.storage or call.dtype).itemsize for head, _ in pairs)
+    gathered_rows = sum(len(head.kernel) for head, flags in pairs if head.row_axes and flags.kernel)
+    keeps_logits = fsdp.keeps_logits(tokens, logit_bytes, gathered_rows, call.dtype.itemsize)
+    if keeps_logits and tokens <= (call.chunk_size or tokens):
         return _Schedule(at_once=False, one_chunk=True)
     by_row = math.prod(op.value_shape) == 1 and not any_of(shared(wanted))
     saves_a_product = any(any_of(flags) for _, flags in pairs)
