@@ -24,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", default="bfloat16", metavar="T", help=f"{', '.join(DTYPES)} (default: bfloat16)"
     )
+    parser.add_argument(
+        "--fsdp", action="store_true", help="split the kernel's rows over the batch axis too"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
 
 
@@ -42,11 +45,13 @@ def run(args: argparse.Namespace) -> int:
         num_devices=args.devices,
         hardware=args.hardware,
         dtype=args.dtype,
+        fsdp=args.fsdp,
     )
     if args.json:
         answer = {
             "hardware": {"name": args.hardware, **dataclasses.asdict(result.hardware)},
             "dtype": args.dtype,
+            "fsdp": args.fsdp,
             "best": result.best and _as_json(result.best),
             "candidates": [_as_json(candidate) for candidate in result.candidates],
         }
@@ -84,6 +89,8 @@ def _code(best: Candidate, classes: int) -> str:
     if best.fused:
         lines.append(f"loss = jaxce.linear_cross_entropy(hidden, kernel, labels, {options})")
     else:
+        if best.fsdp:
+            lines.append(f"kernel = jax.sharding.reshard(kernel, jax.P(None, {CLASS_AXIS!r}))")
         lines.append("logits = jnp.dot(hidden, kernel, preferred_element_type=jnp.float32)")
         lines.append(f"loss = jaxce.softmax_cross_entropy(logits, labels, {options})")
     return "\n".join(lines).replace("'", '"')

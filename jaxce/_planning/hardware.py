@@ -2,8 +2,11 @@
 
 import dataclasses
 import numbers
+from typing import Literal, TypeAlias
 
 from jaxce._arguments import as_choice
+
+Exchange: TypeAlias = Literal["all-gather", "all-reduce", "all-to-all", "reduce-scatter"]
 
 GPUS_PER_NODE = 8
 
@@ -78,8 +81,11 @@ def as_hardware(value: str | Hardware) -> Hardware:
     return CHIPS[as_choice("hardware", value.lower() if isinstance(value, str) else value, CHIPS)]
 
 
-def all_reduce_seconds(hardware: Hardware, size: int, devices: int) -> float:
-    """The time to sum `size` bytes over `devices`: a reduce-scatter, then an all-gather."""
-    if hardware.ring:
-        return 2 * max(devices / 2 * _HOP_SECONDS, size / (2 * hardware.link_bandwidth))
-    return 2 * size * (devices - 1) / (devices * hardware.link_bandwidth)
+def exchange_seconds(hardware: Hardware, kind: Exchange, size: int, devices: int) -> float:
+    """The time of a collective whose larger side, operand or result, has `size` bytes a device."""
+    steps = 2 if kind == "all-reduce" else 1  # A reduce-scatter, then an all-gather.
+    if not hardware.ring:
+        return steps * size * (devices - 1) / (devices * hardware.link_bandwidth)
+    # An all-to-all's pieces go a quarter of the way round, on average.
+    carried = size * devices / 4 if kind == "all-to-all" else size
+    return steps * max(devices / 2 * _HOP_SECONDS, carried / (2 * hardware.link_bandwidth))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxce._arguments import as_choice
 from jaxce._classes.chunks import chunk_tokens
+from jaxce._classes.fsdp import keeps_logits, tokens_travel
 from jaxce._planning import estimates
 from jaxce._planning.hardware import GPUS_PER_NODE, Hardware, as_hardware
 from jaxce._planning.limits import MAX_COUNT, as_count
@@ -29,12 +31,15 @@ class Candidate:
       class_shards: Into how many pieces the classes are split.
       fused: True for `linear_cross_entropy`; False for `softmax_cross_entropy` on whole logits,
         from a product that gives them in float32.
-      padded_classes: The kernel's columns: the classes, rounded up for `class_shards`.
+      padded_classes: The kernel's columns: the classes, rounded up for `class_shards`, and for
+        `batch_shards` too if that lets the tokens travel in place of the kernel.
       chunk_size: The fused loss's default on this hardware, or None if not `fused`.
       memory_bytes: The arguments, gradients and temporaries on each device.
-      collective_bytes: The results of all collectives on each device, over all loop trips.
+      collective_bytes: The results of all collectives on each device, over all loop trips. A
+        reduce-scatter counts in full, as the all-reduce that a compiler may put in its place.
       estimated_seconds: The time of the forward and backward passes, by formula.
       fits: Whether `memory_bytes` is within the hardware's.
+      fsdp: Whether the batch axis also splits the kernel's rows.
     """
 
     batch_shards: int
@@ -46,13 +51,14 @@ class Candidate:
     collective_bytes: int
     estimated_seconds: float
     fits: bool
+    fsdp: bool = False
 
     @property
     def specs(self) -> tuple[PartitionSpec, PartitionSpec, PartitionSpec]:
         """The specs on `mesh()` of hidden `[N, D]`, kernel `[D, V]` and labels `[N]`."""
         return (
             PartitionSpec(BATCH_AXIS, None),
-            PartitionSpec(None, CLASS_AXIS),
+            PartitionSpec(BATCH_AXIS if self.fsdp else None, CLASS_AXIS),
             PartitionSpec(BATCH_AXIS),
         )
 
@@ -113,6 +119,8 @@ class Plan:
 
     def _notes(self) -> list[str]:
         notes = ["Bytes are per device, for the head alone. Times are estimates, not measurements."]
+        if self.candidates[0].fsdp:
+            notes.append("The batch shards also split the kernel's rows (FSDP).")
         devices = self.candidates[0].batch_shards * self.candidates[0].class_shards
         if not self.hardware.ring and devices > GPUS_PER_NODE:
             notes.append(
@@ -137,6 +145,7 @@ def plan(
     num_devices: int,
     hardware: str | Hardware,
     dtype: jax.typing.DTypeLike = "bfloat16",
+    fsdp: bool = False,
 ) -> Plan:
     """Ranks the batch x class splits of an output head, fused and unfused. It needs no devices.
 
@@ -151,6 +160,8 @@ def plan(
       hardware: `"v4"`, `"v5e"`, `"v5p"`, `"v6e"`, `"tpu7x"`, `"a100"`, `"h100"`, `"h200"`,
         `"b200"` or a `Hardware`. A named GPU has the 75% of its memory that JAX takes by default.
       dtype: The dtype of the hidden states and the kernel.
+      fsdp: Whether the batch axis also splits the kernel's `D` rows. Splits whose batch shards do
+        not divide `hidden` are then left out.
 
     Examples:
       >>> best = jaxce.spmd.plan(
@@ -163,33 +174,51 @@ def plan(
     tokens = as_count("tokens", tokens, MAX_COUNT * num_devices)
     hidden, classes = as_count("hidden", hidden), as_count("classes", classes)
     chip, itemsize = as_hardware(hardware), _itemsize(dtype)
+    if not isinstance(fsdp, bool):
+        raise TypeError(f"fsdp must be True or False, got {fsdp!r}.")
 
     def candidate(batch_shards: int, fused: bool) -> Candidate:
         class_shards = num_devices // batch_shards
         rows, columns = tokens // batch_shards, -(-classes // class_shards)
-        platform = "tpu" if chip.ring else "gpu"
-        chunk_size = chunk_tokens(platform, rows, columns) if fused else None
-        chunk = min(chunk_size or rows, rows)
+        travels: Literal["tokens", "kernel"] | None = None
+        padded_classes, wide = columns * class_shards, estimates.wide_itemsize(itemsize)
+        if fsdp and batch_shards > 1:
+            travels, traded = "kernel", -(-classes // num_devices)
+            if fused and tokens_travel(rows, traded * batch_shards, batch_shards):
+                travels, rows, columns = "tokens", tokens, traded
+                padded_classes = traded * num_devices
+        whole = not fused or (travels == "kernel" and keeps_logits(rows, wide, hidden, wide))
+        chunk = rows if whole else chunk_tokens("tpu" if chip.ring else "gpu", rows, columns)
         share = estimates.Share(
-            rows, hidden, columns, itemsize, batch_shards, class_shards, fused, chunk
+            tokens=rows,
+            features=hidden,
+            classes=columns,
+            itemsize=itemsize,
+            batch_shards=batch_shards,
+            class_shards=class_shards,
+            fused=fused,
+            chunk=chunk,
+            travels=travels,
+            second_pass=whole,
         )
-        memory = estimates.memory_bytes(share)
+        memory = estimates.memory_bytes(share, chip)
         return Candidate(
             batch_shards=batch_shards,
             class_shards=class_shards,
             fused=fused,
-            padded_classes=columns * class_shards,
-            chunk_size=chunk_size,
+            padded_classes=padded_classes,
+            chunk_size=chunk if fused else None,
             memory_bytes=memory,
-            collective_bytes=sum(e.bytes * e.trips for e in estimates.all_reduces(share, chip)),
+            collective_bytes=sum(t.bytes * t.trips for t in estimates.transfers(share, chip)),
             estimated_seconds=estimates.seconds(share, chip),
             fits=bool(memory <= chip.memory_bytes),
+            fsdp=fsdp,
         )
 
     candidates = [
         candidate(batch_shards, fused)
         for batch_shards in divisors(num_devices)
-        if tokens % batch_shards == 0
+        if tokens % batch_shards == 0 and not (fsdp and hidden % batch_shards)
         for fused in (True, False)
     ]
     allowed = [

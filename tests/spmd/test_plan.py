@@ -14,7 +14,7 @@ import pytest
 import jaxce
 from jaxce import spmd
 from jaxce._cli import plan as command
-from jaxce._planning import estimates
+from jaxce._planning import estimates, hlo
 
 pytestmark = pytest.mark.usefixtures("cpu_devices")
 
@@ -31,9 +31,11 @@ def find(plan, batch_shards, fused):
 
 def compile_candidate(candidate, tokens, hidden, classes):
     options = {"num_classes": classes, "reduction": "mean"}
+    whole_rows = jax.NamedSharding(candidate.mesh(), jax.P(None, "model"))
 
     def loss(hidden, kernel, labels):
         if not candidate.fused:
+            kernel = jax.sharding.reshard(kernel, whole_rows)
             return jaxce.softmax_cross_entropy(hidden @ kernel, labels, **options)
         chunk_size = candidate.chunk_size
         return jaxce.linear_cross_entropy(hidden, kernel, labels, chunk_size=chunk_size, **options)
@@ -47,27 +49,86 @@ def compile_candidate(candidate, tokens, hidden, classes):
     return jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*operands).compile()
 
 
-@pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
-@pytest.mark.parametrize("batch_shards", [1, 2, 4, 8])
-@pytest.mark.parametrize(
-    ("tokens", "hidden", "classes"),
-    [(16384, 64, 8001), (512, 1024, 8192), (65536, 1024, 128256)],
-    ids=["padded logits dominate", "the kernel dominates", "several chunks"],
-)
-def test_bytes_agree_with_the_compiler(tokens, hidden, classes, batch_shards, fused):
+def usual_collectives(compiled):
+    """All but those that run only if a guessed shift overflows."""
+    lines = [line for line in compiled.as_text().splitlines() if "/fallback/" not in line]
+    return list(filter(None, map(hlo.as_collective, hlo.Program("\n".join(lines)).walk())))
+
+
+def assert_agrees_with_the_compiler(tokens, hidden, classes, batch_shards, fused, fsdp=False):
+    """Returns the kinds of collective that the compiler made."""
     sizes = {"tokens": tokens, "hidden": hidden, "classes": classes}
-    plan = spmd.plan(**sizes, num_devices=8, hardware="v5e", dtype="float32")
+    plan = spmd.plan(**sizes, num_devices=8, hardware="v5e", dtype="float32", fsdp=fsdp)
     candidate = find(plan, batch_shards, fused)
     compiled = compile_candidate(candidate, **sizes)
 
-    trips = -(-tokens // batch_shards // candidate.chunk_size) if fused else 1
-    moved = sum(c.bytes * (trips if c.in_loop else 1) for c in spmd.collectives(compiled))
+    collectives = usual_collectives(compiled)
+    kinds = {c.kind for c in collectives}
+    sharing_the_tokens = 1 if "all-to-all" in kinds else batch_shards
+    trips = -(-tokens // sharing_the_tokens // candidate.chunk_size) if fused else 1
+    moved = sum(c.bytes * (trips if c.in_loop else 1) for c in collectives)
     memory = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    # The plan is for an accelerator. For the fallback, a CPU stores one more chunk of logits than a
+    # GPU does: always on an older JAX, and on a newer one to mask their padding. That shows unless
+    # the chunk fits in the kernel gradient's idle buffer.
+    stores_more = candidate.padded_classes > classes or jax.__version_info__ < (0, 12, 2)
+    if fused and stores_more and candidate.chunk_size > hidden:
+        columns = candidate.padded_classes * sharing_the_tokens // 8
+        held -= 4 * candidate.chunk_size * columns
     # The compiler may add, merge or drop all-reduces of a few numbers.
     assert candidate.collective_bytes == pytest.approx(moved, rel=0.05)
     # Which buffers the compiler reuses is up to it, and changes between its releases.
     assert candidate.memory_bytes == pytest.approx(held, rel=0.25)
+    return kinds
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
+@pytest.mark.parametrize("batch_shards", [1, 2, 4, 8])
+@pytest.mark.parametrize(
+    "sizes",
+    [(16384, 64, 8001), (512, 1024, 8192), (65536, 1024, 128256)],
+    ids=["padded logits dominate", "the kernel dominates", "several chunks"],
+)
+def test_bytes_agree_with_the_compiler(sizes, batch_shards, fused):
+    assert_agrees_with_the_compiler(*sizes, batch_shards, fused)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "batch_shards", "fused", "traded"),
+    [
+        pytest.param((512, 1024, 8192), 4, True, True, id="tokens travel"),
+        pytest.param((4096, 256, 32001), 8, True, True, id="padding lets tokens travel"),
+        pytest.param((65536, 1024, 128256), 8, True, True, id="tokens travel, several chunks"),
+        pytest.param((65536, 1024, 128256), 2, True, False, id="kernel travels, several chunks"),
+        pytest.param((4096, 2048, 4096), 8, True, False, id="kernel travels, logits are kept"),
+        pytest.param((512, 1024, 8192), 4, False, False, id="unfused, the kernel dominates"),
+        pytest.param((16384, 64, 8001), 8, False, False, id="unfused, the logits dominate"),
+    ],
+)
+def test_bytes_agree_with_the_compiler_under_fsdp(sizes, batch_shards, fused, traded):
+    kinds = assert_agrees_with_the_compiler(*sizes, batch_shards, fused, fsdp=True)
+    assert "all-gather" in kinds and ("all-to-all" in kinds) == traded
+
+
+@pytest.mark.parametrize(("tokens_a_device", "chunk_size"), [(4096, 4096), (6144, 2048)])
+def test_a_gathered_kernel_takes_few_tokens_in_one_chunk(tokens_a_device, chunk_size):
+    sizes = LLAMA | {"tokens": 256 * tokens_a_device}
+    plan = spmd.plan(**sizes, num_devices=256, hardware="h100", fsdp=True)
+    assert find(plan, 256, fused=True).chunk_size == chunk_size
+
+
+def test_fsdp_leaves_out_batch_shards_that_do_not_divide_the_hidden_size():
+    plan = spmd.plan(tokens=64, hidden=6, classes=8, num_devices=8, hardware=CHIP, fsdp=True)
+    assert {c.batch_shards for c in plan.candidates} == {1, 2}
+    assert {c.specs[1] for c in plan.candidates} == {jax.P("data", "model")}
+    assert "FSDP" in str(plan)
+
+
+def test_fsdp_costs_nothing_on_one_batch_shard():
+    plain, split = (spmd.plan(**LLAMA, num_devices=4, hardware=CHIP, fsdp=f) for f in (False, True))
+    for fused in (True, False):
+        assert find(split, 1, fused) == dataclasses.replace(find(plain, 1, fused), fsdp=True)
 
 
 def test_candidates_are_the_splits_whose_batch_shards_divide_the_tokens():
@@ -82,7 +143,27 @@ def test_time_is_the_products_and_the_kernel_gradients_all_reduce(ring, exchange
     plan = spmd.plan(**LLAMA, num_devices=4, hardware=dataclasses.replace(CHIP, ring=ring))
     kernel = 4096 * 128256
     expected = 6 * 16384 * kernel / 4 / 1e14 + exchange * 2 * kernel / 1e10
+    expected += 4e-6 if ring else 0  # The mean's divisor goes round first, at 1 µs a hop.
     assert find(plan, 4, fused=True).estimated_seconds == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ring", "vectors"),
+    [
+        # Tokens there and back, and an eighth of the classes there and back.
+        (2**14, False, 2 * 7 / 8 * (2**14 + 128256 / 8)),
+        (2**14, True, 2 * (2**14 / 2 + 128256 / 8)),
+        # The kernel there, and its gradient back.
+        (2**17, False, 2 * 7 / 8 * 128256),
+        (2**17, True, 2 * 128256 / 2),
+    ],
+)
+def test_time_under_fsdp_is_the_products_and_what_travels(tokens, ring, vectors):
+    chip = dataclasses.replace(CHIP, ring=ring)
+    plan = spmd.plan(**LLAMA | {"tokens": tokens}, num_devices=8, hardware=chip, fsdp=True)
+    expected = 6 * tokens * 4096 * 128256 / 8 / 1e14 + vectors * 4096 * 2 / 1e10
+    # The sum by hand leaves out the few numbers a token that cross beside the vectors.
+    assert find(plan, 8, fused=True).estimated_seconds == pytest.approx(expected, rel=1e-3)
 
 
 def test_those_that_fit_come_first():
@@ -111,7 +192,9 @@ def test_the_best_is_the_smallest_within_3_percent_of_the_fastest(fused_seconds,
     }
     with (
         mock.patch.object(estimates, "seconds", lambda s, _: costs[s.batch_shards, s.fused][0]),
-        mock.patch.object(estimates, "memory_bytes", lambda s: costs[s.batch_shards, s.fused][1]),
+        mock.patch.object(
+            estimates, "memory_bytes", lambda s, _: costs[s.batch_shards, s.fused][1]
+        ),
     ):
         plan = spmd.plan(**LLAMA, num_devices=2, hardware=CHIP)
     assert [(c.batch_shards, c.fused) for c in plan.candidates] == order
@@ -181,6 +264,7 @@ def test_a_pod_is_planned_without_its_devices():
         ({"hidden": 4096.0}, TypeError, "hidden must be an integer"),
         ({"dtype": "int8"}, ValueError, "dtype must be one of 'bfloat16'"),
         ({"dtype": "half-ish"}, ValueError, "dtype must be one of 'bfloat16'"),
+        ({"fsdp": "data"}, TypeError, "fsdp must be"),
         ({"dtype": None}, ValueError, "dtype must be one of 'bfloat16'"),
     ],
 )
@@ -216,21 +300,23 @@ def test_the_command_prints_the_plan_as_json(capsys):
     assert len(answer["candidates"]) == len(plan.candidates)
 
 
+@pytest.mark.parametrize("flag", ["", "--fsdp"])
 @pytest.mark.parametrize("fused", [True, False])
-def test_the_code_that_the_command_prints_runs(fused, capsys, monkeypatch):
+def test_the_code_that_the_command_prints_runs(fused, flag, capsys, monkeypatch):
     def plan_with_one_candidate(**arguments):
         plan = spmd.plan(**arguments)
         return dataclasses.replace(plan, candidates=(find(plan, 2, fused),))
 
     monkeypatch.setattr(command, "plan", plan_with_one_candidate)
-    assert run_command("--tokens 4 --hidden 3 --classes 5 --devices 8 --hardware v4") == 0
+    assert run_command(f"--tokens 4 --hidden 6 --classes 51 --devices 8 --hardware v4 {flag}") == 0
     table, code = re.split(r"(?=# The best)", capsys.readouterr().out)
     assert "estimated ms" in table
+    assert ('jax.P("data", "model")' in code) == bool(flag)
     names = {"jax": jax, "jnp": jnp, "jaxce": jaxce}
-    names |= {"hidden": jnp.ones((4, 3)), "kernel": jnp.ones((3, 5)), "labels": jnp.arange(4)}
+    names |= {"hidden": jnp.ones((4, 6)), "kernel": jnp.ones((6, 51)), "labels": jnp.arange(4)}
     with jax.set_mesh(None):  # Leaving this restores the mesh that the code sets.
         exec(code, names)
-    assert float(names["loss"]) == pytest.approx(np.log(5))
+    assert float(names["loss"]) == pytest.approx(np.log(51))
 
 
 @dataclasses.dataclass(frozen=True)
