@@ -1,10 +1,10 @@
-"""What the losses promise on an accelerator at the Llama shape, as bounds on compiled figures."""
+"""What the losses promise on an accelerator, as bounds on compiled figures."""
 
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from bench.compile_cases import BASELINE, CASES, LLAMA
+from bench.compile_cases import BASELINE, CASES, LLAMA, STORED
 from bench.compile_targets import Row
 
 _BFLOAT16_BYTES, _FLOAT32_BYTES = 2, 4
@@ -19,9 +19,19 @@ _TIME_RATIOS = {
         ("kl 1x1", "fused"): 1.15,
     },
     "v6e": {("llama 1x1", "fused"): 1.25},
-    "h100": {("llama 1x1", "fused"): 1.03},
 }
-"""For each chip, the most that a contender's estimated time may be, over its baseline's."""
+"""For each TPU, the most that a contender's estimated time may be, over the best plain code's."""
+
+_H100 = {
+    "llama 1x1": {"fused": (1.02, 2.7), STORED: (0.98, 1.2)},
+    "small 1x1": {"fused": (1.10, 2.5), STORED: (0.97, 1.4)},
+    "gemma 8x1 fsdp": {"fused": (1.03, 3.6), STORED: (1.0, 2.3)},
+    "llama 8x1 fsdp": {"fused": (1.04, 2.4), STORED: (1.01, 1.9)},
+    "gemma 256x1 fsdp": {"fused": (1.10, 8.7), STORED: (1.03, 7.4)},
+    "llama 1x1 unreduced frozen": {"fused": (1.03, 2.0), STORED: (0.99, 1.3)},
+    "llama 1x1 unreduced": {"fused": (1.40, 2.7)},
+}
+"""The same for an H100, and then the most temporaries in GiB."""
 
 _TEMPORARY_GIB = {"llama 1x1": 3.6, "kl 1x1": 4.0}
 
@@ -43,11 +53,12 @@ class Bound(NamedTuple):
 
 
 def bounds(chip: str, row: Callable[[str, str], Row]) -> Iterator[Bound]:
-    """Evaluates each bound. `row(case, contender)` compiles a program for `chip`."""
-    for (name, contender), most in _TIME_RATIOS[chip].items():
-        ratio = row(name, contender).seconds / row(name, BASELINE).seconds
-        # The products alone take most of the baseline's time. Below half, some were not counted.
-        yield Bound(f"{name}: estimated time / plain's, {contender}", ratio, 0.5, most)
+    """Evaluates each bound. `row(case, contender)` gives the fastest spelling on `chip`."""
+    if chip == "h100":
+        yield from _h100_bounds(row)
+    else:
+        for (name, contender), most in _TIME_RATIOS[chip].items():
+            yield _time(name, contender, row, most)
     for name, most in _TEMPORARY_GIB.items():
         yield Bound(f"{name}: temporaries in GiB", row(name, "fused").temp_bytes / 2**30, 0, most)
 
@@ -70,6 +81,28 @@ def bounds(chip: str, row: Callable[[str, str], Row]) -> Iterator[Bound]:
         yield from _head_bounds(name, row, plain.flops)
 
 
+def _h100_bounds(row: Callable[[str, str], Row]) -> Iterator[Bound]:
+    for name, limits in _H100.items():
+        for contender, (most_time, most_gib) in limits.items():
+            yield _time(name, contender, row, most_time)
+            gib = row(name, contender).temp_bytes / 2**30
+            yield Bound(f"{name}: temporaries in GiB, {contender}", gib, 0, most_gib)
+            if math.prod(CASES[name].mesh) > 1:
+                yield _traffic(name, contender, row)
+
+
+def _time(name: str, contender: str, row: Callable[[str, str], Row], most: float) -> Bound:
+    ratio = row(name, contender).seconds / row(name, BASELINE).seconds
+    # The products alone take most of the baseline's time. Below half, some were not counted.
+    return Bound(f"{name}: estimated time / plain's, {contender}", ratio, 0.5, most)
+
+
+def _traffic(name: str, contender: str, row: Callable[[str, str], Row]) -> Bound:
+    ratio = row(name, contender).bytes_sent / row(name, BASELINE).bytes_sent
+    # A kernel that is split by rows costs some traffic. Near 0, collectives were missed.
+    return Bound(f"{name}: bytes sent / plain's, {contender}", ratio, 0.05, 1)
+
+
 def _head_bounds(name: str, row: Callable[[str, str], Row], plain_flops: int) -> Iterator[Bound]:
     case, fused = CASES[name], row(name, "fused")
     batch_shards, class_shards = case.mesh
@@ -77,10 +110,12 @@ def _head_bounds(name: str, row: Callable[[str, str], Row], plain_flops: int) ->
     flops = fused.flops * batch_shards * class_shards / plain_flops
     yield Bound(f"{name}: product FLOPs / plain's", flops, 1, 1.05)
 
-    # FSDP gathers the features of a device's own classes, and nothing else does.
+    if case.head is None:  # Under FSDP, either the kernel or the tokens may travel.
+        yield _traffic(name, "fused", row)
+        return
+
+    yield Bound(f"{name}: bytes gathered", _gathered(fused), 0, 0)
     kernel_bytes = LLAMA.hidden * LLAMA.classes // class_shards * _BFLOAT16_BYTES
-    gathered = _gathered(fused) / kernel_bytes
-    yield Bound(f"{name}: gathered / a class shard", gathered, 0, 0 if case.head else 1.05)
     if batch_shards > 1:
         sums = sum(
             runs
@@ -89,7 +124,7 @@ def _head_bounds(name: str, row: Callable[[str, str], Row], plain_flops: int) ->
         )
         yield Bound(f"{name}: reductions of the kernel gradient", sums, 1, 1)
 
-    for contender in ("fused", "unfused") if case.head else ():
+    for contender in ("fused", "unfused"):
         figures = row(name, contender)
         ratio = figures.planned_bytes / figures.memory_bytes
         yield Bound(f"{name}: planned / compiled memory, {contender}", ratio, 0.75, 1.25)

@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 import jaxce
 from bench import jobs, rivals
 
-BASELINE, SCAN = "plain", "scan"
+RIVALS = BASELINE, SCAN = "plain", "scan"
+STORED = "fused, stored in bfloat16"
 SCAN_TILE = 2048
 """The tokens in a tile of the `scan`, which is jaxce's default chunk at the Llama shape."""
 
@@ -40,7 +41,8 @@ class Case:
     Attributes:
       mesh: The sizes of the axes "data" and "model".
       operands: The arguments, of which those to differentiate come first.
-      contenders: The functions by name. A result that is no scalar gets a cotangent as an argument.
+      contenders: The functions by name, with any spelling in brackets. A result that is no scalar
+        gets a cotangent as an argument.
       head: The sizes of the output head, if the planner can be asked about this case.
     """
 
@@ -49,8 +51,18 @@ class Case:
     contenders: Mapping[str, Callable[..., Any]]
     head: Head | None = None
 
+    def spellings(self, name: str) -> list[str]:
+        """The contenders that `name` stands for."""
+        return [x for x in self.contenders if name in (x, family(x))]
+
+
+def family(contender: str) -> str:
+    """A contender's name without its spelling."""
+    return contender.partition(" (")[0]
+
 
 LLAMA = Head(16_384, 4_096, 128_256)
+SMALL = Head(16_384, 1_024, 151_936)
 STUDENT = LLAMA._replace(hidden=2_048)
 TOP = 64
 GEMMA = Head(1_048_576, 5_376, 262_144)
@@ -70,11 +82,16 @@ def _ids(*shape: int) -> Operand:
     return Operand(shape, P("data"), "int32")
 
 
+def _spelled(name: str, functions: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+    return {f"{name} ({spelling})": function for spelling, function in functions.items()}
+
+
 def _contenders(job: jobs.Job, mesh: tuple[int, int]) -> dict[str, Callable[..., Any]]:
     # Tiles of a split batch would move it between devices, which no careful user would let happen.
-    scan = {SCAN: functools.partial(job.rival, SCAN_TILE)} if mesh[0] == 1 else {}
-    dense, fused = functools.partial(job.rival, None), functools.partial(job.fused, None)
-    return {BASELINE: dense, **scan, "fused": fused}
+    scan = _spelled(SCAN, job.rivals(SCAN_TILE)) if mesh[0] == 1 else {}
+    fused = functools.partial(job.fused, None)
+    stored = functools.partial(fused, storage_dtype=jnp.bfloat16)
+    return {**_spelled(BASELINE, job.rivals(None)), **scan, "fused": fused, STORED: stored}
 
 
 def _job(job: jobs.Job, mesh: tuple[int, int], *operands: Operand) -> Case:
@@ -96,10 +113,17 @@ def _head(sizes: Head, mesh: tuple[int, int], fsdp: bool = False, **options: Any
     return Case(mesh, operands, contenders | {"unfused": unfused}, sizes)
 
 
-def _unreduced() -> Case:
-    job = jobs.cross_entropy("none")
-    whole = {"fused, one chunk": functools.partial(job.fused, LLAMA.tokens)}
-    return Case((1, 1), (*_projection(LLAMA), _ids(LLAMA.tokens)), _contenders(job, (1, 1)) | whole)
+def _fsdp(sizes: Head, tokens_per_device: int, devices: int) -> Case:
+    return _head(sizes._replace(tokens=tokens_per_device * devices), (devices, 1), fsdp=True)
+
+
+def _unreduced(frozen: bool = False) -> Case:
+    job, (hidden, kernel) = jobs.cross_entropy("none"), _projection(LLAMA)
+    contenders = _contenders(job, (1, 1)) | {
+        "fused, one chunk": functools.partial(job.fused, LLAMA.tokens),
+        "jaxce on whole logits": jobs.loss_of_whole_logits,
+    }
+    return Case((1, 1), (hidden, kernel._replace(frozen=frozen), _ids(LLAMA.tokens)), contenders)
 
 
 def _lora(rank: int) -> Case:
@@ -119,20 +143,21 @@ def _on_lazy_logits(mesh: tuple[int, int]) -> dict[str, Case]:
     return {f"{name} {mesh[0]}x{mesh[1]}": case for name, case in cases.items()}
 
 
-def _on_classes(mesh: tuple[int, int], plain: Any, ours: Any, labelled: bool = True) -> Case:
+def _on_classes(mesh: tuple[int, int], plain: dict, ours: Any, labelled: bool = True) -> Case:
     scores = Operand((LLAMA.tokens, LLAMA.classes), P("data", "model"))
     labels = _ids(LLAMA.tokens)
-    return Case(mesh, (scores, labels) if labelled else (scores,), {BASELINE: plain, "jaxce": ours})
+    return Case(mesh, (scores, labels) if labelled else (scores,), plain | {"jaxce": ours})
 
 
 def _logits(mesh: tuple[int, int], smoothing: float = 0.0) -> Case:
-    def plain(logits: jax.Array, labels: jax.Array) -> jax.Array:
-        return rivals.cross_entropy(logits, labels, label_smoothing=smoothing).mean()
+    def plain(spelling: str, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        return rivals.cross_entropy(spelling, logits, labels, label_smoothing=smoothing).mean()
 
     def ours(*operands: jax.Array) -> jax.Array:
         return jaxce.softmax_cross_entropy(*operands, label_smoothing=smoothing, reduction="mean")
 
-    return _on_classes(mesh, plain, ours)
+    spellings = {name: functools.partial(plain, name) for name in rivals.CROSS_ENTROPY}
+    return _on_classes(mesh, _spelled(BASELINE, spellings), ours)
 
 
 def _probabilities(mesh: tuple[int, int]) -> Case:
@@ -140,13 +165,16 @@ def _probabilities(mesh: tuple[int, int]) -> Case:
         return -jnp.log(jnp.take_along_axis(probs, labels[:, None], 1).astype(jnp.float32)).mean()
 
     return _on_classes(
-        mesh, plain, lambda *x: jaxce.probability_cross_entropy(*x, reduction="mean")
+        mesh, {BASELINE: plain}, lambda *x: jaxce.probability_cross_entropy(*x, reduction="mean")
     )
 
 
 def _label_smooth(mesh: tuple[int, int]) -> Case:
     return _on_classes(
-        mesh, lambda x: optax.smooth_labels(x, 0.1), lambda x: jaxce.label_smooth(x), labelled=False
+        mesh,
+        {BASELINE: lambda x: optax.smooth_labels(x, 0.1)},
+        lambda x: jaxce.label_smooth(x),
+        labelled=False,
     )
 
 
@@ -209,10 +237,15 @@ CASES = {
         jobs.cross_entropy(**jobs.OPTIONS), (1, 1), *_projection(LLAMA), _ids(LLAMA.tokens)
     ),
     "llama 1x1 unreduced": _unreduced(),
+    "llama 1x1 unreduced frozen": _unreduced(frozen=True),
+    "small 1x1": _head(SMALL, (1, 1)),
     "llama 1x1 4x tokens": _head(LLAMA._replace(tokens=4 * LLAMA.tokens), (1, 1)),
     "llama 1x4": _head(LLAMA, (1, 4)),
     "llama 2x2": _head(LLAMA, (2, 2)),
     "llama 2x2 fsdp": _head(LLAMA, (2, 2), fsdp=True),
+    "llama 8x1 fsdp": _fsdp(LLAMA, 8_192, 8),
+    "gemma 8x1 fsdp": _fsdp(GEMMA, 4_096, 8),
+    "gemma 256x1 fsdp": _fsdp(GEMMA, 4_096, 256),
     "gemma 64x4": _head(GEMMA, (64, 4), soft_cap=30.0),
     "lora 1x1": _lora(rank=16),
     **_on_lazy_logits((1, 1)),

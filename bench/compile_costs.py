@@ -3,13 +3,12 @@
 XLA's own `cost_analysis()` counts a loop's body once, and gives nothing for a GPU that is absent.
 """
 
-import collections
 import dataclasses
 import math
 import re
 from typing import NamedTuple
 
-from jaxce._planning.hlo import Computation, Instruction, Program, as_collective
+from jaxce._planning.hlo import Computation, Instruction, Program
 
 _CONTROL = {"while", "call", "conditional"}
 _FREE = {
@@ -67,29 +66,39 @@ class GpuClock(NamedTuple):
 
 
 def totals(program: Program, clock: TpuClock | GpuClock, name: str = "") -> Costs:
-    """Adds up the kernels of a computation. A conditional counts as its dearest branch."""
+    """Adds up the kernels of a computation. A conditional counts as its dearest branch.
+
+    A fallback is no candidate: it runs only when a guessed shift overflows.
+    """
     computation = program.computations[name or program.entry]
 
     def costs(instruction: Instruction) -> Costs:
         if instruction.opcode not in _CONTROL:
             return _kernel_costs(program, clock, instruction, computation)
-        parts = [totals(program, clock, callee) for callee in instruction.callees]
+        parts = [totals(program, clock, callee) for callee in _usual_callees(program, instruction)]
         if instruction.opcode == "conditional":
             return Costs(*map(max, zip(*parts, strict=True)))
-        trips = _trips(program, instruction) if instruction.opcode == "while" else 1
-        return Costs(*(trips * sum(column) for column in zip(*parts, strict=True)))
+        runs = trips(program, instruction) if instruction.opcode == "while" else 1
+        return Costs(*(runs * sum(column) for column in zip(*parts, strict=True)))
 
     return Costs(*map(sum, zip(*map(costs, computation.values()), strict=True)))
 
 
-def collective_counts(program: Program) -> collections.Counter[tuple[str, int]]:
-    """How many times a collective of each kind and size runs."""
-    counts: collections.Counter[tuple[str, int]] = collections.Counter()
-    for site in program.walk():
-        if found := as_collective(site):
-            loops = [caller for caller in site[2] if caller.opcode == "while"]
-            counts[found.kind, found.bytes] += math.prod(_trips(program, loop) for loop in loops)
-    return counts
+def _usual_callees(program: Program, control: Instruction) -> list[str]:
+    """What `control` runs, without a branch that is wholly under `named_scope("fallback")`."""
+
+    def is_fallback(name: str) -> bool:
+        # The compiler's own copies have no name, or that of the conditional.
+        scopes = [
+            i.op_name.split("/")
+            for i in program.computations[name].values()
+            if i.opcode not in _FREE and i.op_name not in ("", control.op_name)
+        ]
+        return bool(scopes) and all("fallback" in scope for scope in scopes)
+
+    if control.opcode != "conditional":
+        return control.callees
+    return [name for name in control.callees if not is_fallback(name)] or control.callees
 
 
 def _kernel_costs(
@@ -122,7 +131,7 @@ def _as_product(instruction: Instruction, computation: Computation) -> Product |
     return Product(2 * depth * math.prod(instruction.arrays[0][1]), bits)
 
 
-def _trips(program: Program, loop: Instruction) -> int:
+def trips(program: Program, loop: Instruction) -> int:
     if match := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
         return int(match[1])
     # A TPU does not record the count. A scan's counter runs from 0 to the condition's constant.

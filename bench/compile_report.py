@@ -23,6 +23,7 @@ TPUS, GPU = ("v5e", "v6e"), "h100"
 # this accelerator type, decides what is compiled for.
 OFFLINE = {
     "JAX_PLATFORMS": "cpu",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",  # Loading a program takes its device.
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
@@ -33,23 +34,23 @@ OFFLINE = {
 def main() -> int:
     parser = _parser()
     args = parser.parse_args()
-    names = args.target or [*TPUS, *([GPU] if args.h100 else [])]
-    if GPU in names and not (args.h100 and args.h100.is_file()):
-        parser.error("target h100 needs --h100 FILE, an XLA target_config in text form")
     os.environ.update(OFFLINE)
     if libtpu := importlib.util.find_spec("libtpu"):
         os.environ.setdefault("TPU_LIBRARY_PATH", str(Path(libtpu.origin).with_name("libtpu.so")))
-    if set(names) & set(TPUS) and "TPU_LIBRARY_PATH" not in os.environ:
-        parser.error("the TPU targets need libtpu on PYTHONPATH: see docs/compiled.md")
+    installed = dict.fromkeys(TPUS, "TPU_LIBRARY_PATH" in os.environ)
+    installed[GPU] = importlib.util.find_spec("jax_cuda13_plugin") is not None
+    names = args.target or [name for name in installed if installed[name]]
+    if not names or not all(installed[name] for name in names):
+        parser.error("a TPU needs libtpu, and the H100 jax-cuda13-plugin: see docs/compiled.md")
 
     # These import JAX, which must find the variables above already set.
     import jax
 
     from bench.compile_bounds import bounds
-    from bench.compile_cases import BASELINE, CASES
-    from bench.compile_targets import Target
+    from bench.compile_cases import CASES
+    from bench.compile_targets import Target, fastest
 
-    targets = {name: Target(name, args.h100 if name == GPU else None) for name in names}
+    targets = {name: Target(name) for name in names}
     rows: list[dict[str, Any]] = []
 
     @functools.cache
@@ -58,16 +59,18 @@ def main() -> int:
         row = targets[target].measure(case, contender, args.hlo)
         figures = dataclasses.asdict(row) if row else {}
         rows.append({"target": target, "case": case, "contender": contender, **figures})
-        if args.check and not row:
-            sys.exit(f"{case}: {contender} does not fit a {target}.")
         return row
+
+    def best(target: str, case: str, name: str) -> Any:
+        row = fastest(measure(target, case, x) for x in CASES[case].spellings(name))
+        return row or sys.exit(f"{case}: {name} does not fit a {target}.")
 
     checked = []
     if args.check:
         checked = [
             {"target": name, "claim": b.claim, "value": b.value, "limit": b.limit, "holds": b.holds}
             for name in targets
-            for b in bounds(name, functools.partial(measure, name))
+            for b in bounds(name, functools.partial(best, name))
         ]
     else:
         chosen = [
@@ -82,7 +85,7 @@ def main() -> int:
             for case, contender in chosen:
                 measure(name, case, contender)
 
-    _add_time_ratios(rows, BASELINE)
+    _add_time_ratios(rows)
     if args.json:
         print(json.dumps({"jax": jax.__version__, "rows": rows, "bounds": checked}, indent=1))
     else:
@@ -90,7 +93,7 @@ def main() -> int:
         console = Console(width=None if sys.stdout.isatty() else 220)
         console.print(_table(rows, title))
         for bound in checked:
-            line = "{target}: {claim} = {value:.3g} (limit {limit})".format(**bound)
+            line = "{target}: {claim} = {value:.4g} (limit {limit})".format(**bound)
             print("ok  " if bound["holds"] else "FAIL", line)
     return 0 if all(bound["holds"] for bound in checked) else 1
 
@@ -98,40 +101,41 @@ def main() -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.compile_report", description=__doc__)
     parser.add_argument(
-        "--target", action="append", choices=(*TPUS, GPU), help="default: the TPUs, and any --h100"
+        "--target", action="append", choices=(*TPUS, GPU), help="default: all that can compile"
     )
-    parser.add_argument("--h100", type=Path, metavar="FILE", help="the GPU's description")
     which = parser.add_mutually_exclusive_group()
     which.add_argument(
         "--case", action="append", metavar="TEXT", help="only rows whose 'case: contender' has this"
     )
-    which.add_argument("--check", action="store_true", help="assert the bounds at the Llama shape")
+    which.add_argument("--check", action="store_true", help="assert the bounds")
     parser.add_argument("--hlo", type=Path, metavar="FOLDER", help="save each program's text there")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     return parser
 
 
-def _add_time_ratios(rows: list[dict[str, Any]], baseline: str) -> None:
-    """Gives each row its time over its baseline's, or None if that was not compiled."""
+def _add_time_ratios(rows: list[dict[str, Any]]) -> None:
+    """Gives each row its time over the best plain code's, or None unless all of that compiled."""
+    from bench.compile_cases import BASELINE, CASES
+
     times = {(row["target"], row["case"], row["contender"]): row.get("seconds") for row in rows}
     for row in rows:
         if "seconds" in row:
-            plain = times.get((row["target"], row["case"], baseline))
-            row["time_ratio"] = row["seconds"] / plain if plain else None
+            keys = [(row["target"], row["case"], x) for x in CASES[row["case"]].spellings(BASELINE)]
+            plain = [times[key] for key in keys if times[key]] if times.keys() >= {*keys} else []
+            row["time_ratio"] = row["seconds"] / min(plain) if plain else None
 
 
 def _table(rows: list[dict[str, Any]], title: str) -> Table:
     table = Table("target", "case", "contender", title=title)
-    sizes_in_gib = ("accessed GiB", "temp GiB", "memory GiB", "planned GiB")
+    sizes_in_gib = ("accessed GiB", "temp GiB", "memory GiB", "planned GiB", "sent GiB")
     for heading in ("estimated ms", "time ratio", "product TFLOP", *sizes_in_gib):
         table.add_column(heading, justify="right")
     table.add_column("collectives")
     for row in rows:
-        cells = [""] * 7 + ["does not fit"]
+        cells = [""] * 8 + ["does not fit"]
         if "flops" in row:
-            sizes = (
-                row[k] for k in ("bytes_accessed", "temp_bytes", "memory_bytes", "planned_bytes")
-            )
+            keys = "bytes_accessed", "temp_bytes", "memory_bytes", "planned_bytes", "bytes_sent"
+            sizes = (row[key] for key in keys)
             cells = [
                 f"{row['seconds'] * 1e3:.1f}",
                 "" if row["time_ratio"] is None else f"{row['time_ratio']:.2f}",

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,13 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from bench.compile_cases import BASELINE, CASES, SCAN, Case
-from bench.compile_costs import GpuClock, TpuClock, collective_counts, totals
+from bench.compile_cases import CASES, RIVALS, Case, family
+from bench.compile_costs import GpuClock, TpuClock, totals
+from bench.compile_traffic import bytes_sent, collective_counts
 from jaxce import spmd
 from jaxce._planning.hlo import Program
+
+H100 = Path(__file__).with_name("h100.txtpb")
 
 CLOCKS: dict[str, TpuClock | GpuClock] = {
     "v5e": TpuClock(1.5e9),
@@ -34,6 +37,7 @@ class Row:
       memory_bytes: Arguments, results and temporaries.
       planned_bytes: What `spmd.plan` gives for `memory_bytes`, where it can be asked.
       collectives: Their kind, the bytes of one result, and how many times they run.
+      bytes_sent: To other devices, by those collectives.
     """
 
     seconds: float
@@ -43,23 +47,32 @@ class Row:
     memory_bytes: int
     planned_bytes: int | None
     collectives: list[tuple[str, int, int]]
+    bytes_sent: int
+
+
+def fastest(rows: Iterable[Row | None]) -> Row | None:
+    """The quickest of the programs that fit, and of equals the smallest."""
+    return min(filter(None, rows), key=lambda row: (row.seconds, row.temp_bytes), default=None)
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """A chip, by the planner's name for it. A GPU needs the path of its `description`."""
+    """A chip, by the planner's name for it."""
 
     name: str
-    description: Path | None = None
+
+    @property
+    def is_gpu(self) -> bool:
+        return isinstance(CLOCKS[self.name], GpuClock)
 
     def measure(self, case_name: str, contender: str, hlo_folder: Path | None) -> Row | None:
         """Returns None if the compiler finds that the program does not fit the chip."""
         case = CASES[case_name]
         # optax's losses and plain gathers raise on Explicit axes.
-        is_rival = contender in (BASELINE, SCAN)
+        is_rival = family(contender) in RIVALS
         mesh = self._mesh(case.mesh, AxisType.Auto if is_rival else AxisType.Explicit)
         # Autotuning would run kernels.
-        options = {"xla_gpu_autotune_level": 0} if self.description else None
+        options = {"xla_gpu_autotune_level": 0} if self.is_gpu else None
         try:
             compiled = lower(case, case.contenders[contender], mesh).compile(options)
         except jax.errors.JaxRuntimeError as error:
@@ -80,15 +93,16 @@ class Target:
             memory_bytes=memory.argument_size_in_bytes + memory.output_size_in_bytes + temp,
             planned_bytes=self._planned_bytes(case, contender),
             collectives=[(*key, runs) for key, runs in collective_counts(program).items()],
+            bytes_sent=bytes_sent(program, mesh.size),
         )
 
     def _mesh(self, shape: tuple[int, int], kind: AxisType) -> Mesh:
         size = math.prod(shape)
-        if self.description:
+        if self.is_gpu:
             topology = topologies.get_topology_desc(
                 self.name,
                 "cuda",
-                target_config=self.description.read_text(),
+                target_config=H100.read_text("utf-8"),
                 topology=f"1x{math.ceil(size / 8)}x{min(size, 8)}",  # Eight to a node.
             )
         else:

@@ -177,11 +177,14 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=50_000)
     parser.add_argument("--edges", type=int, default=2**20)
     parser.add_argument("--way", action="append", choices=WAYS, help="default: all")
-    parser.add_argument("--h100", type=Path, metavar="FILE", help="compile for this GPU instead")
+    parser.add_argument("--h100", action="store_true", help="compile for an H100 instead")
     args = parser.parse_args()
     device, options = jax.devices()[0], None
     if args.h100:  # As in docs/compiled.md. Autotuning would run kernels.
-        gpu = {"target_config": args.h100.read_text(), "topology": "1x1x1"}
+        gpu = {
+            "target_config": Path(__file__).with_name("h100.txtpb").read_text("utf-8"),
+            "topology": "1x1x1",
+        }
         device = topologies.get_topology_desc("h100", "cuda", **gpu).devices[0]
         options = {"xla_gpu_autotune_level": 0}
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())

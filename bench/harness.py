@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import importlib.util
+import math
 import operator
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -128,6 +129,19 @@ def attempt(name: str, build: Callable[[], Contender]) -> Contender:
         return dataclasses.replace(build(), name=name)
     except Exception as error:
         return _failing(name, error)
+
+
+def fastest(name: str, spellings: Mapping[str, Contender]) -> Contender:
+    """The spelling that wins one timed round, named in brackets. One that fails loses."""
+
+    def seconds(spelling: str) -> float:
+        try:
+            return _seconds(spellings[spelling])
+        except (jax.errors.JaxRuntimeError, MemoryError):
+            return math.inf
+
+    best = min(spellings, key=seconds)
+    return dataclasses.replace(spellings[best], name=f"{name} ({best})")
 
 
 def _failing(name: str, error: Exception) -> Contender:

@@ -1,4 +1,4 @@
-"""The ops on `LazyLogits`, beside the dense formula and a `scan` over tiles of tokens."""
+"""The ops on `LazyLogits`, beside the best dense code and a `scan` over tiles of tokens."""
 
 import functools
 from collections.abc import Callable
@@ -32,14 +32,14 @@ def _distillation(teacher: Shape, divergence: str) -> Case:
     student = teacher._replace(features=teacher.features // 2)
     arrays = *operands(student)[:2], *operands(teacher, seed=1)[:2]
     name = f"{student}, {divergence} from a frozen teacher of {teacher.features}"
-    return compare(name, jobs.distillation(divergence), step, arrays, student, "dense")
+    return compare(name, jobs.distillation(divergence), step, arrays, student)
 
 
 def _log_probs(shape: Shape) -> Case:
     hidden, kernel, _ = operands(shape)
     ids = jax.random.randint(jax.random.key(1), (shape.tokens, TOP), 0, shape.classes)
     name = f"{shape}, log_probs of {TOP} ids"
-    return compare(name, jobs.log_probs(), weighted_step, (hidden, kernel, ids), shape, "dense")
+    return compare(name, jobs.log_probs(), weighted_step, (hidden, kernel, ids), shape)
 
 
 def _one_id(shape: Shape) -> Case:
@@ -66,4 +66,4 @@ def _top_k(shape: Shape) -> Case:
         return jitted(name, comparable, *arrays)
 
     name = f"{shape}, top_k of {TOP}, no gradient"
-    return compare(name, jobs.top_k(TOP), forward, operands(shape)[:2], shape, "dense")
+    return compare(name, jobs.top_k(TOP), forward, operands(shape)[:2], shape)

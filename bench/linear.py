@@ -1,4 +1,4 @@
-"""Value and gradient of the fused head, beside optax on its logits, a `scan` and fused peers."""
+"""Value and gradient of the fused head, beside the best dense code, a `scan` and fused peers."""
 
 import dataclasses
 import functools
@@ -17,6 +17,7 @@ from bench.harness import (
     Contender,
     Unavailable,
     attempt,
+    fastest,
     from_torch,
     is_installed,
     jitted,
@@ -47,16 +48,19 @@ def cases() -> dict[str, Callable[[], Case]]:
             Shape(16_384, 4096, 128_256, "bfloat16"),
             Shape(16_384, 768, 50_257, "bfloat16"),
         )
-        other = gpt2._replace(dtype="float32")
+        others = {"float32": gpt2._replace(dtype="float32")}
     else:
         main, gpt2 = Shape(4096, 256, 32_768, "float32"), Shape(1024, 768, 50_257, "float32")
-        other = main._replace(dtype="bfloat16")
+        others = {
+            "bfloat16": main._replace(dtype="bfloat16"),
+            "GPT-2 in bfloat16": Shape(4096, 768, 50_304, "bfloat16"),
+        }
     return {
         "mean": functools.partial(_mean, main),
         "unreduced": functools.partial(_unreduced, main),
         "scaling": functools.partial(_scaling, main),
         "GPT-2": functools.partial(_mean, gpt2),
-        other.dtype: functools.partial(_mean, other),
+        **{name: functools.partial(_mean, shape) for name, shape in others.items()},
     }
 
 
@@ -85,19 +89,20 @@ def compare(
     build: Callable[..., Contender],
     args: Sequence[jax.Array],
     shape: Shape,
-    baseline: str = "optax",
 ) -> Case:
-    """The dense formula, the `scan` and jaxce. `build`, such as `step`, compiles each."""
+    """The best dense code, the best `scan` and jaxce. `build`, such as `step`, compiles each."""
 
     def ours(chunk_size: int | None) -> Contender:
         return build("jaxce", functools.partial(job.fused, chunk_size), *args)
 
+    def best(name: str, tile: int | None) -> Contender:
+        return fastest(name, {key: build(key, f, *args) for key, f in job.rivals(tile).items()})
+
     tile = min(shape.tokens, 2048 if on_accelerator() else 512)
-    contenders = [
-        build(baseline, functools.partial(job.rival, None), *args),
-        build("scan", functools.partial(job.rival, tile), *args),
-        ours(None),
-    ]
+    contenders = [best("dense", None), best("scan", tile), ours(None)]
+    if shape.dtype == "bfloat16":  # Only then does the dense code round its logits too.
+        stored = functools.partial(job.fused, None, storage_dtype=jnp.bfloat16)
+        contenders.append(build("jaxce, stored in bfloat16", stored, *args))
     return Case(name, contenders, shape.tolerance, ours)
 
 
@@ -116,7 +121,8 @@ def _unreduced(shape: Shape) -> Case:
     args, job = operands(shape), jobs.cross_entropy("none")
     case = compare(f"{shape}, unreduced, then a weighted sum", job, weighted_step, args, shape)
     whole = weighted_step("jaxce, one chunk", functools.partial(job.fused, shape.tokens), *args)
-    return dataclasses.replace(case, contenders=[*case.contenders, whole])
+    unfused = weighted_step("jaxce on whole logits", jobs.loss_of_whole_logits, *args)
+    return dataclasses.replace(case, contenders=[*case.contenders, whole, unfused])
 
 
 def _scaling(shape: Shape) -> Case:

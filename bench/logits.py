@@ -1,4 +1,4 @@
-"""Value and gradient of the mean loss on logits, beside optax."""
+"""Value and gradient of the mean loss on logits, beside the best plain code."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import jaxce
 from bench import rivals
-from bench.harness import Case, jitted, on_accelerator
+from bench.harness import Case, Contender, fastest, jitted, on_accelerator
 
 
 def cases() -> dict[str, Callable[[], Case]]:
@@ -27,8 +27,11 @@ def _case(shape: tuple[int, int], dtype: str, smoothing: float) -> Case:
     logits = jax.random.normal(jax.random.key(0), shape, dtype)
     labels = jax.random.randint(jax.random.key(1), (tokens,), 0, classes)
 
-    def theirs(logits: jax.Array, labels: jax.Array) -> jax.Array:
-        return rivals.cross_entropy(logits, labels, label_smoothing=smoothing).mean()
+    def theirs(spelling: str) -> Contender:
+        def loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+            return rivals.cross_entropy(spelling, logits, labels, label_smoothing=smoothing).mean()
+
+        return jitted(spelling, jax.value_and_grad(loss), logits, labels)
 
     ours = functools.partial(
         jaxce.softmax_cross_entropy, label_smoothing=smoothing, reduction="mean"
@@ -36,7 +39,7 @@ def _case(shape: tuple[int, int], dtype: str, smoothing: float) -> Case:
     return Case(
         f"logits {tokens} x {classes}, {dtype}{f', smoothing {smoothing}' * bool(smoothing)}",
         [
-            jitted("optax", jax.value_and_grad(theirs), logits, labels),
+            fastest("dense", {spelling: theirs(spelling) for spelling in rivals.CROSS_ENTROPY}),
             jitted("jaxce", jax.value_and_grad(ours), logits, labels),
             jitted("limit: one pass", jnp.negative, logits, compared=False),
         ],

@@ -19,7 +19,11 @@ def main() -> None:
     ratios = [row for row in run["rows"] if row["time_ratio"] is not None]
     # Where jaxce is the baseline, the case compares it with itself.
     groups = [list(rows) for _, rows in itertools.groupby(ratios, lambda row: row["case"])]
-    cases = {first["case"]: {row["contender"]: row for row in rest} for first, *rest in groups}
+    cases = {
+        # A rival's name ends with its spelling, in brackets.
+        first["case"]: {row["contender"].partition(" (")[0]: row for row in rest}
+        for first, *rest in groups
+    }
     cases = {name: rows for name, rows in cases.items() if "jaxce" in rows}
 
     figure, axes = plt.subplots(1, 2, sharey=True, figsize=(11, 0.42 * len(cases) + 1.2))

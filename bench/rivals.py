@@ -1,4 +1,8 @@
-"""What people write without jaxce: the baselines of the benchmarks and of the compile report."""
+"""What people write without jaxce: the baselines of the benchmarks and of the compile report.
+
+A formula has several usual spellings, whose costs differ by device. jaxce is compared with the
+fastest. Each casts after the product, so the backward products keep the operands' dtype.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,52 +12,77 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-
-def logits(hidden: jax.Array, kernel: jax.Array) -> jax.Array:
-    """The cast follows the product, so the backward products keep the operands' dtype."""
-    return (hidden @ kernel).astype(jnp.float32)
+CROSS_ENTROPY = ("integer labels", "one-hot", "log_softmax")
+DIVERGENCE = ("log_softmax", "softmax")
+SELECTION = ("logsumexp", "logsumexp, late cast", "log_softmax")
 
 
 def cross_entropy(
+    spelling: str,
     logits: jax.Array,
     labels: jax.Array,
     soft_cap: float | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
 ) -> jax.Array:
-    """Each token's loss, by optax. The options are named as jaxce's are."""
+    """Each token's loss, in a spelling from `CROSS_ENTROPY`. Options are named as jaxce's are."""
     logits = logits.astype(jnp.float32)
     if soft_cap is not None:
         logits = soft_cap * jnp.tanh(logits / soft_cap)
-    if label_smoothing:
-        targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), label_smoothing)
+    if spelling == "one-hot":
+        targets = jax.nn.one_hot(labels, logits.shape[-1])
+        if label_smoothing:
+            targets = optax.smooth_labels(targets, label_smoothing)
         loss = optax.softmax_cross_entropy(logits, targets)
     else:
-        loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        if spelling == "integer labels":
+            loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+            uniform = jax.nn.logsumexp(logits, -1) - logits.mean(-1)
+        else:
+            log_p = jax.nn.log_softmax(logits)
+            loss, uniform = -jnp.take_along_axis(log_p, labels[:, None], -1)[:, 0], -log_p.mean(-1)
+        if label_smoothing:
+            loss = (1 - label_smoothing) * loss + label_smoothing * uniform
     return loss + z_loss * jax.nn.logsumexp(logits, -1) ** 2 if z_loss else loss
 
 
-def divergence(student: jax.Array, teacher: jax.Array, kind: str) -> jax.Array:
-    """Each token's `"kl"`, or its `"jsd"` with equal shares."""
+def divergence(spelling: str, student: jax.Array, teacher: jax.Array, kind: str) -> jax.Array:
+    """Each token's `"kl"`, or its `"jsd"` with equal shares, in a spelling from `DIVERGENCE`."""
+    student, teacher = student.astype(jnp.float32), teacher.astype(jnp.float32)
+    log_q, log_p = jax.nn.log_softmax(student), jax.nn.log_softmax(teacher)
+    if spelling == "softmax":
+        q, p = jax.nn.softmax(student), jax.nn.softmax(teacher)
+        if kind == "kl":
+            return optax.kl_divergence(log_q, p)
+        log_m = jnp.log((p + q) / 2)
+        return (optax.kl_divergence(log_m, p) + optax.kl_divergence(log_m, q)) / 2
 
     def kl(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
         return (jnp.exp(log_p) * (log_p - log_q)).sum(-1)
 
-    log_q, log_p = jax.nn.log_softmax(student), jax.nn.log_softmax(teacher)
     if kind == "kl":
         return kl(log_p, log_q)
     log_m = jnp.logaddexp(log_p, log_q) - jnp.log(2)
     return (kl(log_p, log_m) + kl(log_q, log_m)) / 2
 
 
-def log_probs(logits: jax.Array, ids: jax.Array) -> jax.Array:
-    """Picks before it subtracts, so that no log-softmax of the logits' size is formed."""
-    return jnp.take_along_axis(logits, ids, -1) - jax.nn.logsumexp(logits, -1, keepdims=True)
+def log_probs(spelling: str, logits: jax.Array, ids: jax.Array) -> jax.Array:
+    scores, offset = _scores(spelling, logits)
+    return jnp.take_along_axis(scores, ids, -1).astype(jnp.float32) - offset
 
 
-def top_k(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    values, ids = lax.top_k(logits, k)
-    return values - jax.nn.logsumexp(logits, -1, keepdims=True), ids
+def top_k(spelling: str, logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    scores, offset = _scores(spelling, logits)
+    values, ids = lax.top_k(scores, k)
+    return values.astype(jnp.float32) - offset, ids
+
+
+def _scores(spelling: str, logits: jax.Array) -> tuple[jax.Array, jax.Array | float]:
+    """What a spelling from `SELECTION` picks from, and what it then subtracts."""
+    wide = logits.astype(jnp.float32)
+    if spelling == "log_softmax":
+        return jax.nn.log_softmax(wide), 0.0
+    return wide if spelling == "logsumexp" else logits, jax.nn.logsumexp(wide, -1, keepdims=True)
 
 
 def over_tokens(tile: int | None, function: Callable[..., Any], *arrays: jax.Array) -> Any:

@@ -1,5 +1,6 @@
 """What `python -m bench` reports, on cases made up here. No test depends on how long one takes."""
 
+import functools
 import itertools
 import json
 import sys
@@ -116,6 +117,24 @@ def test_absent_peers_are_named_and_are_no_failure(run, monkeypatch):
     assert "not installed: a_missing_peer." in table and "peer not run: too old" in table
 
 
+def test_the_baseline_is_the_fastest_spelling_that_runs(monkeypatch):
+    monkeypatch.setattr(harness, "_seconds", lambda contender: contender.run())
+    runs = {"too large": lambda: fail(MemoryError()), "slow": lambda: 2, "quick": lambda: 1}
+    best = harness.fastest("dense", {name: Contender(name, run) for name, run in runs.items()})
+    assert (best.name, best.run()) == ("dense (quick)", 1)
+
+
+def test_a_bfloat16_case_has_a_row_for_bfloat16_storage():
+    job = jobs.Job(["only"], lambda *_: None, lambda size, storage_dtype=None: storage_dtype)
+    case = linear.compare("case", job, Contender, (), linear.Shape(8, 6, 80, "bfloat16"))
+    assert {contender.name: contender.run() for contender in case.contenders} == {
+        "dense (only)": None,
+        "scan (only)": None,
+        "jaxce": None,
+        "jaxce, stored in bfloat16": jnp.bfloat16,
+    }
+
+
 def test_rows_are_written_before_the_next_case_starts(run, tmp_path, capsys):
     path = tmp_path / "rows.json"
     with pytest.raises(KeyboardInterrupt):
@@ -182,13 +201,13 @@ def test_the_rivals_compute_what_jaxce_does(job, operands):
     arrays = {name: rng.standard_normal(shape, "float32") for name, shape in shapes.items()}
     arrays |= {"labels": rng.integers(11, size=8), "ids": rng.integers(11, size=(8, 3))}
 
-    def results(function, size):
-        compiled = jax.jit(function, static_argnums=0)
-        return jax.tree.leaves(compiled(size, *(arrays[name] for name in operands.split())))
+    def results(function):
+        return jax.tree.leaves(jax.jit(function)(*(arrays[name] for name in operands.split())))
 
-    fused = results(job.fused, None)
-    for tile in (None, 4):
-        for got, want in zip(results(job.rival, tile), fused, strict=True):
+    fused = results(functools.partial(job.fused, None))
+    # The tiles are the same code in every spelling, so one of them checks it.
+    for rival in [*job.rivals(None).values(), job.rivals(4).popitem()[1]]:
+        for got, want in zip(results(rival), fused, strict=True):
             np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
 
 

@@ -1,12 +1,15 @@
 """How the compile report reads a program, on small texts in the form that each compiler prints."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 from bench import compile_bounds, compile_targets
-from bench.compile_cases import BASELINE, CASES
+from bench.compile_cases import BASELINE, CASES, STORED
 from bench.compile_costs import GpuClock, TpuClock, totals
+from bench.compile_traffic import bytes_sent
 from jaxce._planning.hlo import Program
 
 
@@ -98,11 +101,86 @@ def test_a_gpu_kernel_takes_the_longer_of_its_products_and_its_traffic(
     assert costs.seconds == pytest.approx(product_seconds + 2 * 4 * SQUARE)
 
 
+GUESS = """
+%guessed (x: f32[8]) -> f32[8] {
+  %x = f32[8]{0} parameter(0)
+  ROOT %copy = f32[8]{0} copy(%x)
+}
+%exact (x: f32[8]) -> f32[8] {
+  %x = f32[8]{0} parameter(0)
+  %y = f32[8]{0} negate(%x), metadata={op_name="jit(f)/cond/FIRST/neg"}
+  ROOT %z = f32[8]{0} exponential(%y), metadata={op_name="jit(f)/cond/fallback/exp"}
+}
+ENTRY %main (p: pred[], x: f32[8]) -> f32[8] {
+  %p = pred[] parameter(0)
+  %x = f32[8]{0} parameter(1)
+  ROOT %y = f32[8]{0} conditional(%p, %x, %x), true_computation=%guessed, false_computation=%exact
+}
+"""
+
+
+@pytest.mark.parametrize(("scope", "kernels"), [("fallback", 1), ("formula", 2)])
+def test_a_branch_is_left_out_only_if_all_of_it_is_the_fallback(scope, kernels):
+    assert totals(Program(GUESS.replace("FIRST", scope)), GpuClock(1, 1)).bytes == kernels * 2 * 32
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        "{{0,1,2,3},{4,5,6,7}}",
+        "[2,4]<=[8]",
+        "mesh['data'=2,'model'=4] {'model'}",
+        "mesh['a'=4,'b'=2], device_ids=([2,4]T(1,0)) {'a':(1)2,'b'}",
+    ],
+)
+@pytest.mark.parametrize(
+    ("kind", "sent"),
+    [("all-gather", 48), ("all-to-all", 48), ("all-reduce", 96), ("reduce-scatter", 192)],
+)
+def test_traffic_is_what_a_device_sends_to_the_three_others_in_its_group(kind, sent, groups):
+    text = f"""
+ENTRY %main (x: f32[]) -> f32[16] {{
+  %count = f32[] all-reduce(%x), replica_groups={groups}
+  %start = (f32[99], f32[16]) {kind}-start(%x), replica_groups={groups}, dimensions={{0}}
+  ROOT %done = f32[16]{{0}} {kind}-done(%start)
+}}
+"""
+    assert bytes_sent(Program(text), devices=8) == sent
+
+
+def test_the_fastest_spelling_that_fits_is_the_baseline_and_memory_breaks_a_tie():
+    slow, large, best = (
+        compile_targets.Row(seconds, 1, 1, temp_bytes, 1, 1, [], 1)
+        for seconds, temp_bytes in [(2.0, 1), (1.0, 3), (1.0, 2)]
+    )
+    assert compile_targets.fastest([None, slow, large, best]) is best
+
+
+@pytest.mark.parametrize(
+    ("figures", "failed"),
+    [
+        ({}, []),
+        ({"seconds": 1.01}, ["estimated time / plain's"]),
+        ({"temp_bytes": 2.4 * 2**30}, ["temporaries in GiB"]),
+        ({"bytes_sent": 101}, ["bytes sent / plain's"]),
+    ],
+)
+def test_an_h100_row_is_held_to_its_time_memory_and_traffic(figures, failed):
+    name, usual = "gemma 8x1 fsdp", compile_targets.Row(1.0, 1, 1, 1, 1, 1, [], 100)
+
+    def row(case, contender):
+        assert CASES[case].spellings(contender)
+        return dataclasses.replace(usual, **figures if contender == STORED else {})
+
+    claims = [bound.claim for bound in compile_bounds.bounds("h100", row) if not bound.holds]
+    assert [x for x in claims if name in x] == [f"{name}: {what}, {STORED}" for what in failed]
+
+
 @pytest.mark.parametrize(("ratio", "holds"), [(1.04, True), (1.06, False), (0.0, False)])
 def test_the_check_fails_on_a_slow_head_and_on_one_whose_cycles_were_not_found(ratio, holds):
     def row(case, contender):
-        assert contender in CASES[case].contenders
-        return compile_targets.Row(1.0 if contender == BASELINE else ratio, 1, 1, 1, 1, 1, [])
+        assert CASES[case].spellings(contender)
+        return compile_targets.Row(1.0 if contender == BASELINE else ratio, 1, 1, 1, 1, 1, [], 1)
 
     bounds = {bound.claim: bound for bound in compile_bounds.bounds("v5e", row)}
     assert bounds["llama 1x1: estimated time / plain's, fused"].holds == holds
@@ -114,5 +192,6 @@ def test_the_check_fails_on_a_slow_head_and_on_one_whose_cycles_were_not_found(r
 def test_frozen_operands_get_no_gradient(name, differentiated):
     case = CASES[name]
     mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:1], (1, 1)), ("data", "model"))
-    _, gradients = compile_targets.lower(case, case.contenders[BASELINE], mesh).out_info
+    plain = case.contenders[case.spellings(BASELINE)[0]]
+    _, gradients = compile_targets.lower(case, plain, mesh).out_info
     assert [x.shape for x in gradients] == [case.operands[i].shape for i in differentiated]

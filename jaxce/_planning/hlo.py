@@ -25,6 +25,7 @@ _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) .*\{")
 # The opcode is the first word between a space and "(". Layouts such as {0:T(8)} have no space.
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(,.*|)")
 _METADATA = re.compile(r', metadata=\{(?:"(?:\\.|[^"\\])*"|[^"}])*\}')
+_OP_NAME = re.compile(r'\bop_name="((?:\\.|[^"\\])*)"')
 _CALLEES = re.compile(
     r", (?:calls|to_apply|body|condition|\w+_computations?)=(%[^\s,]+|\{%[^}]*\})"
 )
@@ -50,13 +51,17 @@ class Collective:
 
 @dataclasses.dataclass(frozen=True)
 class Instruction:
-    """One line of HLO: `%name = shape opcode(arguments), attributes`."""
+    """One line of HLO: `%name = shape opcode(arguments), attributes`.
+
+    Of the metadata only `op_name` is kept: the scopes in which JAX traced it, joined by "/".
+    """
 
     name: str
     shape: str
     opcode: str
     arguments: str
     attributes: str
+    op_name: str = ""
 
     @property
     def operands(self) -> list[str]:
@@ -105,7 +110,9 @@ class Program:
                 if match[1]:
                     self.entry = match[2]
             elif match := _INSTRUCTION.fullmatch(_METADATA.sub("", line)):
-                current[match[1]] = Instruction(*match.groups())
+                named = _OP_NAME.search(line)
+                fields = (*match.groups(), named[1] if named else "")
+                current[match[1]] = Instruction(*fields)
 
     def walk(self, name: str = "", callers: tuple[Instruction, ...] = ()) -> Iterator[Site]:
         """Visits each instruction once for each place from which it is called."""
