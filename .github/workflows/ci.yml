@@ -21,6 +21,7 @@ jobs:
           - { leg: oldest, python: "3.11" }
           - { leg: pinned, python: "3.13" }
           - { leg: tpu, python: "3.13" }
+          - { leg: h100, python: "3.13" }
     runs-on: ubuntu-latest
     timeout-minutes: 40
     env:
