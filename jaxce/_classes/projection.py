@@ -224,7 +224,8 @@ class _Backward:
             return product(a, b, self.precision, dtype, axis)
 
         def widened(a: jax.Array, b: jax.Array) -> jax.Array:
-            a, b = a.astype(self.wide), b.astype(self.wide)
+            # The barrier keeps the wide copy of the kernel from outliving its product.
+            a, b = (x.astype(self.wide) for x in lax.optimization_barrier((a, b)))
             return product(a, b, self.precision, self.wide, axis).astype(dtype)
 
         if a.dtype != jnp.bfloat16 or cpu_has_matrix_unit():
