@@ -76,3 +76,15 @@ def cpu_devices(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda backend=None: len(devices))
     with jax.default_device(devices[0]):
         yield
+
+
+@pytest.fixture
+def accelerator_code(monkeypatch):
+    """Makes a CPU run the code that is otherwise compiled only for a GPU."""
+
+    def for_a_gpu(*operands, default, **platforms):
+        return platforms.get("cuda", default)(*operands)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", for_a_gpu)
+    with jax.default_prng_impl("unsafe_rbg"):
+        yield  # An unusual setting is part of jit's key, so no trace is shared with other tests.

@@ -86,7 +86,10 @@ class Columns:
             return row.at[id_ - self.first].set(value, mode="drop", wrap_negative_indices=False)
 
         # A TPU fuses the select into the products that read `x`. Elsewhere it is a pass over `x`.
-        return lax.platform_dependent(x, ids, values.astype(x.dtype), tpu=select, default=scatter)
+        # A CPU would widen a narrow `x` to scatter into it, and narrow it again.
+        cpu = select if x.dtype.itemsize < 4 else scatter
+        operands = x, ids, values.astype(x.dtype)
+        return lax.platform_dependent(*operands, cpu=cpu, tpu=select, default=scatter)
 
     def sum(self, x: jax.Array) -> jax.Array:
         """The sum of each whole row."""

@@ -47,7 +47,7 @@ def keeps_logits(tokens: int, logit_bytes: int, rows: int, sum_bytes: int) -> bo
     That sum would be a second, wider copy of a kernel that has had to be gathered. With the logits
     kept instead, the backward pass forms the gradient in a single product. Bytes are for one entry.
     """
-    return tokens * logit_bytes <= rows * sum_bytes
+    return 0 < tokens * logit_bytes <= rows * sum_bytes
 
 
 class Arranged(NamedTuple):

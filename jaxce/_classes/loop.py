@@ -126,8 +126,6 @@ class Loop:
         if self.op.shortcut is not None and is_simple:
             assert isinstance(head, Projection) and isinstance(flags, Projection)
             dtype = projection.row_dtype(head, flags, self.call.dtype)
-            # A CPU stores the wide rows anyway, and would widen narrow ones to change one entry.
-            dtype = self.call.dtype if self.chunks.on_cpu else dtype
             results, gradient = self.op.shortcut(self._columns, *reads, dtype, **targets.by_name())
             assert gradient is not None and of_value is not None
             d_logits, d_targets = [gradient.times(of_value.ravel())], select(targets, False)

@@ -133,23 +133,36 @@ def with_one_exponential(
         # Reading anew gives the fallback the stored logits, so that no wider copy is made for it.
         return summed(*lax.stop_gradient((read(), temperature)), peak)
 
-    if may_guess(extras):
+    def by_maximum() -> _Summed:
+        return summed(read(), temperature, None)
+
+    def by_guess() -> _Summed:
         guessed = constant(Peak(guess_peak(picked[:, 0], labels)))
         found = unless_overflowed(guessed.normalizer.moments.exp, guessed, lambda: constant(None))
-        twin = summed(logits, temperature, found.normalizer.peak)
-        (peak, moments), rows = jax.tree.map(with_derivative_of, found, twin)
-    else:
-        (peak, moments), rows = summed(logits, temperature, None)
+        return jax.tree.map(
+            with_derivative_of, found, summed(read(), temperature, found.normalizer.peak)
+        )
 
+    # The maximum costs a CPU little beside the products, and the fallback would cost it memory.
+    (peak, moments), rows = (
+        lax.platform_dependent(cpu=by_maximum, default=by_guess)
+        if may_guess(extras)
+        else by_maximum()
+    )
     total, target = (
         moments.exp,
         Shifted(columns, logits, peak.value, None, temperature).shift(picked),
     )
     results = results_of(peak, Sums(moments, target[:, 0], jnp.ones_like(total)), given, extras)
-    if rows is None:
+    if rows is None or dtype is None:
         return results, None
-    rows = columns.put(rows, labels, jnp.exp(floored(target[:, 0])) - total)
-    return results, RowGradient(rows, weigh(apply_temperature(1 / total, temperature), given))
+    own = jnp.exp(floored(target[:, 0])) - total
+    # It is the largest entry, so its rounding is moved into the scale, and onto the small ones.
+    bits = jnp.finfo(dtype)
+    rounded = lax.reduce_precision(own, bits.nexp, bits.nmant)
+    error = lax.stop_gradient(jnp.where(rounded == 0, 1, own / jnp.where(rounded == 0, 1, rounded)))
+    scale = weigh(apply_temperature(error / total, temperature), given)
+    return results, RowGradient(columns.put(rows, labels, own / error), scale)
 
 
 class _Summed(NamedTuple):

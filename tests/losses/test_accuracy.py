@@ -80,8 +80,10 @@ def test_second_derivatives_through_float16_products(forward):
 
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("at_label", [0.0, -20.0, -30.0, -500.0, -3e38, -np.inf])
-def test_a_label_far_below_the_maximum_leaves_two_derivatives_exact(at_label, lazy):
+def test_a_label_far_below_the_maximum_leaves_two_derivatives_exact(at_label, lazy, request):
     """The label's logit is the first guess at a shift. The second token shares its fate."""
+    if lazy:
+        request.getfixturevalue("accelerator_code")
     offsets, labels = np.float32([at_label, 1, 0, 2]), np.array([0, 1])
     hidden, direction = np.float32([[0.5], [-1]]), np.float32([[0, 1, 2, -1]])
 

@@ -125,6 +125,17 @@ def test_fsdp_gives_the_values_and_gradients_of_one_device(op, size, mode, shape
     jax.tree.map(close, found, with_gradients(plain(op))(*operands))
 
 
+@pytest.mark.usefixtures("accelerator_code")
+@pytest.mark.parametrize("mode", ["auto", "manual", "nested"])
+def test_a_guessed_shift_that_overflows_on_one_device(mode):
+    hidden, kernel, bias, a, b, labels = arrays(*SIZES["gathered"])
+    bias[labels[1]], labels[2:] = -500, np.where(labels[2:] == labels[1], -100, labels[2:])
+    operands = hidden, kernel, bias, a, b, labels
+    call = ours("log_probs", len(bias), 16)
+    found = run(mode, call, operands, SPECS, P("data"), NAMES, transform=with_gradients)
+    jax.tree.map(close, found, with_gradients(plain("log_probs"))(*operands))
+
+
 @pytest.mark.parametrize("mode", ["explicit", "manual"])
 def test_second_derivatives_of_a_tied_table_under_fsdp(mode):
     hidden, kernel, *_, labels = arrays(*SIZES["traded"])
@@ -254,7 +265,8 @@ def test_the_error_of_stored_gradients(chunks, spread, is_large, monkeypatch):
         return np.array([np.linalg.norm(np.float64(g) - e) / np.linalg.norm(e) for g, e in pairs])
 
     def dense(h, k):
-        logits = lax.optimization_barrier(h @ k).astype("float32")
+        # A CPU may skip a plain cast to bfloat16 and back.
+        logits = lax.reduce_precision((h @ k).astype("float32"), 8, 7)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     options = {"reduction": "mean", "storage_dtype": "bfloat16", "chunk_size": -(-tokens // chunks)}

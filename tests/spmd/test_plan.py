@@ -69,13 +69,6 @@ def assert_agrees_with_the_compiler(tokens, hidden, classes, batch_shards, fused
     moved = sum(c.bytes * (trips if c.in_loop else 1) for c in collectives)
     memory = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-    # The plan is for an accelerator. For the fallback, a CPU stores one more chunk of logits than a
-    # GPU does: always on an older JAX, and on a newer one to mask their padding. That shows unless
-    # the chunk fits in the kernel gradient's idle buffer.
-    stores_more = candidate.padded_classes > classes or jax.__version_info__ < (0, 12, 2)
-    if fused and stores_more and candidate.chunk_size > hidden:
-        columns = candidate.padded_classes * sharing_the_tokens // 8
-        held -= 4 * candidate.chunk_size * columns
     # The compiler may add, merge or drop all-reduces of a few numbers.
     assert candidate.collective_bytes == pytest.approx(moved, rel=0.05)
     # Which buffers the compiler reuses is up to it, and changes between its releases.
