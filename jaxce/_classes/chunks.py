@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxce._autodiff import with_derivative_of
-from jaxce._slicing import kept_in_loop, loop_slice
+from jaxce._slicing import loop_slice, read_in_loop
 
 Carry = TypeVar("Carry")
 Inputs = TypeVar("Inputs")
@@ -46,21 +46,27 @@ class Chunks:
     Attributes:
       kept: The mask of kept tokens, whose shape is that of the token axes.
       size: The tokens in a chunk.
-      order: The tokens in the order that packs the ignored ones last. If None, chunk `i` takes the
-        tokens `i`, `i + count` and so on. Every chunk then has tokens of every device, so none has
-        to move if the compiler has split them.
+      order: The tokens in the order of their slots. If None, chunk `i` takes the tokens `i`,
+        `i + count` and so on. Every chunk then has tokens of every device, so none has to move if
+        the compiler has split them.
+      skips: Whether the ignored tokens come last, and a chunk of them alone is skipped.
       on_cpu: Whether the loop is compiled for a CPU.
     """
 
     kept: jax.Array
     size: int
     order: jax.Array | None
+    skips: bool
     on_cpu: bool
 
     @classmethod
-    def of(cls, kept: jax.Array, size: int, pack: bool, on_cpu: bool) -> "Chunks":
-        packs = pack and size < kept.size
-        return cls(kept, size, jnp.argsort(~kept.ravel(), stable=True) if packs else None, on_cpu)
+    def of(
+        cls, kept: jax.Array, size: int, may_move: bool, may_ignore: bool, on_cpu: bool
+    ) -> "Chunks":
+        if size >= kept.size or not may_move:
+            return cls(kept, size, None, False, on_cpu)
+        order = jnp.argsort(~kept.ravel(), stable=True) if may_ignore else jnp.arange(kept.size)
+        return cls(kept, size, order, may_ignore, on_cpu)
 
     @property
     def count(self) -> int:
@@ -79,7 +85,7 @@ class Chunks:
         chunk's rows from the inputs, and writes its outputs over `zeros`, so that no second array
         as large as either exists.
 
-        A spare slot's inputs are zeros. A packed chunk of ignored tokens alone does not run `body`.
+        A spare slot's inputs are zeros. A skipped chunk leaves its outputs at zero.
         """
         if self.count == 1:
             carry, outputs = body(carry, jax.tree.map(self.flatten, inputs))
@@ -93,7 +99,7 @@ class Chunks:
             return carry, jax.tree.map(lambda x, y: self._write(x, where, y), outputs, pair)
 
         def step(state: tuple[Carry, tuple], where: jax.Array) -> tuple[tuple[Carry, tuple], None]:
-            if self.order is None:
+            if not self.skips:
                 return run(state, where), None
             # Kept tokens come first, so the first token tells whether the chunk has any.
             any_kept = self.kept.ravel()[where[0]]
@@ -120,14 +126,14 @@ class Chunks:
         return jax.tree.map(bits, outputs)
 
     def _positions(self) -> jax.Array:
-        """What `_read` and `_write` take for each chunk: its number, or its tokens if packed."""
+        """For `_read` and `_write`, each chunk's number, or its tokens if they have an order."""
         if self.order is None:
             return jnp.arange(self.count, dtype=jnp.int32)
         spare = jnp.arange(self.kept.size, self.count * self.size, dtype=self.order.dtype)
         return jnp.concatenate([self.order, spare]).reshape(self.count, self.size)
 
     def _arrange(self, x: jax.Array) -> jax.Array:
-        """`x` as `[tokens, ...]` if the chunks are packed, and else as `[size, count, ...]`."""
+        """`x` as `[tokens, ...]` if the tokens have an order, and else as `[size, count, ...]`."""
         x = self.flatten(x)
         if self.order is not None:
             return x
@@ -142,8 +148,11 @@ class Chunks:
     def _read(self, x: jax.Array, where: jax.Array) -> jax.Array:
         if self.order is None:
             return loop_slice(x, where, 1, axis=1)[:, 0]
-        x, where = kept_in_loop(x, where)
-        return x.at[where].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+        def take(x: jax.Array, where: jax.Array) -> jax.Array:
+            return x.at[where].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+        return read_in_loop(take, x, where)
 
     def _write(self, x: jax.Array, where: jax.Array, rows: jax.Array) -> jax.Array:
         if self.order is None:

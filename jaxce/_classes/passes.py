@@ -226,17 +226,17 @@ def _on_each_platform(
     """Calls `run` with the loop that suits the platform being compiled for."""
     placement, kept = call.placement, operands.targets.kept
     # Sorting along an axis that the compiler has split would move the tokens between devices.
-    may_sort = not placement.left_to_compiler or bool(
+    may_move = not placement.left_to_compiler or bool(
         call.batch_axes or placement.split_axes(*call.token_dims)
     )
     width = call.width // placement.shards(CLASSES)
     chunk_size = kept.size if schedule.one_chunk else call.chunk_size
-    pack = may_sort and call.may_ignore
     has_bfloat16 = any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(operands.heads))
 
     @functools.cache
     def branch(size: int, on_cpu: bool) -> Callable[[], Result]:
-        return lambda: run(Loop(op, call, Chunks.of(kept, size, pack, on_cpu), operands))
+        chunks = functools.partial(Chunks.of, kept, size, may_move, call.may_ignore, on_cpu)
+        return lambda: run(Loop(op, call, chunks(), operands))
 
     def on(platform: str) -> Callable[[], Result]:
         copies = op.cpu_footprint if platform == "cpu" else len(operands.heads)

@@ -206,9 +206,7 @@ class _Backward:
     def to_right(self, left: jax.Array, dtype: np.dtype) -> jax.Array:
         scaled = RowGradient(left.astype(self.wide), self.scale).multiplied().astype(left.dtype)
         # Both a CPU and a TPU multiply faster once the transpose is stored.
-        transposed = lax.platform_dependent(
-            scaled.T, cpu=_in_order, default=lax.optimization_barrier
-        )
+        transposed = lax.optimization_barrier(scaled.T)
         result = self.unit * self._product(transposed, self.rows, dtype, axis=0)
         if self.unrounded is None:
             return result
@@ -228,18 +226,18 @@ class _Backward:
             a, b = (x.astype(self.wide) for x in lax.optimization_barrier((a, b)))
             return product(a, b, self.precision, self.wide, axis).astype(dtype)
 
-        if a.dtype != jnp.bfloat16 or cpu_has_matrix_unit():
+        def in_order(a: jax.Array, b: jax.Array) -> jax.Array:
+            # Only a reshape makes a CPU store a transposed `a` row by row.
+            return narrow(lax.optimization_barrier(a.ravel()).reshape(a.shape), b)
+
+        if a.dtype != jnp.bfloat16:
             return narrow(a, b)
-        return lax.platform_dependent(a, b, cpu=widened, default=narrow)
+        cpu = in_order if cpu_has_matrix_unit() else widened
+        return lax.platform_dependent(a, b, cpu=cpu, default=narrow)
 
     def _with_wide_derivative(self, result: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         twin = product(a.astype(self.wide), b.astype(self.wide), self.precision, self.wide)
         return with_derivative_of(result, twin)
-
-
-def _in_order(matrix: jax.Array) -> jax.Array:
-    """Stores `matrix` row by row, which a plain barrier does not make a CPU do."""
-    return lax.optimization_barrier(matrix.ravel()).reshape(matrix.shape)
 
 
 def _biased(head: Projection[jax.Array], logits: jax.Array) -> jax.Array:

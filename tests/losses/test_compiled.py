@@ -56,7 +56,7 @@ def test_the_fused_loss_moves_only_token_statistics_in_its_loops(kind, reduction
     found = jaxce.spmd.collectives(compiled)
     shard, hidden = 4 * FEATURES * CLASSES // 4, 4 * FEATURES * TOKENS // 2
     passes = 1 if reduction == "mean" else 2
-    assert sum(c.bytes for c in found if c.in_loop) == passes * 4 * 4 * 64
+    assert sum(c.bytes for c in found if c.in_loop) == passes * 3 * 4 * 64
     assert [c.bytes for c in found if c.kind == "all-gather"] == [shard] * bool(fsdp)
     summed = sum(c.bytes for c in found if c.kind != "all-gather")
     assert summed <= shard + hidden + 4 * 4 * TOKENS
@@ -77,7 +77,8 @@ def test_tokens_stay_on_their_devices_when_the_batch_axis_is_not_named():
         ({"reduction": "mean"}, (0,), 2),
         ({"reduction": "mean", "extras": ("entropy", "prediction"), "z_loss": 1e-4}, (0, 1, 2), 3),
         ({"reduction": "sum"}, (0, 1, 2, 3), 3),
-        ({"reduction": "none"}, (0,), 3),
+        ({"reduction": "none"}, (0,), 2),
+        ({"reduction": "none"}, (0, 2), 3),
         ({"reduction": "none"}, (0, 1, 2), 4),
         ({"reduction": "none", "chunk_size": 32}, (0, 1, 2), 3),
         ({"reduction": "none", "chunk_size": 32, "soft_cap": 9}, (0, 1, 2), 3),
