@@ -5,14 +5,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jaxce import graph, spmd
-from jaxce._losses.distillation import distillation_loss
-from jaxce._losses.extras import Extras
-from jaxce._losses.lazy import LazyLogits
-from jaxce._losses.linear import linear_cross_entropy
-from jaxce._losses.log_probs import log_probs, top_k
-from jaxce._losses.probability import probability_cross_entropy
-from jaxce._losses.smoothing import label_smooth
-from jaxce._losses.softmax import softmax_cross_entropy
+from jaxce._ops.distillation import distillation_loss
+from jaxce._ops.extras import Extras
+from jaxce._ops.lazy import LazyLogits
+from jaxce._ops.linear import linear_cross_entropy
+from jaxce._ops.log_probs import log_probs, top_k
+from jaxce._ops.probability import probability_cross_entropy
+from jaxce._ops.smoothing import label_smooth
+from jaxce._ops.softmax import softmax_cross_entropy
 
 __version__ = "0.1.0"
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxce import _head
-from jaxce._arguments import ArrayLike, as_int
-from jaxce._losses.extras import Extras
-from jaxce._losses.lazy import LazyLogits
-from jaxce._losses.signatures import NoExtras, SomeExtras
+from jaxce._core.checks import ArrayLike, as_int
+from jaxce._ops.extras import Extras
+from jaxce._ops.lazy import LazyLogits
+from jaxce._ops.signatures import NoExtras, SomeExtras
 from jaxce._sharding.placement import AxisName, BatchAxisName
 
 try:

@@ -16,10 +16,10 @@ from tests.flax_nnx import needs_nnx
 
 MODULES = ["jaxce", "jaxce.graph", "jaxce.spmd", "jaxce.nnx", "jaxce.linen"]
 LAYERS = [
-    {"_arguments", "_autodiff", "_draws", "_flags", "_products", "_linen_state", "_slicing"},
+    {"_core"},
     {"_sharding"},
-    {"_classes"},
-    {"_losses", "_graph"},
+    {"_logits"},
+    {"_ops", "_graph"},
     {"_planning", "_head", "graph"},
     {"spmd", "nnx", "linen"},
     {"__init__"},

@@ -5,8 +5,9 @@ import dataclasses
 import json
 import math
 
+from jaxce._core.checks import MAX_COUNT
 from jaxce._planning.hardware import CHIPS
-from jaxce._planning.limits import MAX_COUNT, as_count
+from jaxce._planning.limits import as_count
 from jaxce._planning.planner import BATCH_AXIS, CLASS_AXIS, DTYPES, Candidate, plan
 
 _COUNTS = (

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxce._arguments import AnyArray, ArrayLike, concrete, in_range
-from jaxce._graph.arguments import MOST_ROWS, as_index, as_node_count, check_senders, fit_int32
+from jaxce._core.checks import MAX_COUNT, AnyArray, ArrayLike, concrete, in_range
+from jaxce._graph.arguments import as_index, as_node_count, check_senders, fit_int32
 from jaxce._graph.bundles import make_bundles
 from jaxce._graph.edges import SortedEdges
 
@@ -45,7 +45,7 @@ class Adjacency:
                 "senders and receivers must both have shape [edges], "
                 f"got {senders.shape} and {receivers.shape}."
             )
-        if len(senders) > MOST_ROWS:
+        if len(senders) > MAX_COUNT:
             raise ValueError(
                 f"An Adjacency holds at most 2**31 - 1 edges, got {len(senders)}. "
                 "Pass the indices themselves, split over devices."

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxce._arguments import (
+from jaxce._core.checks import (
+    MAX_COUNT,
     AnyArray,
     ArrayLike,
     as_choice,
@@ -20,9 +21,6 @@ from jaxce._arguments import (
 from jaxce._sharding.graph_rules import EDGES
 from jaxce._sharding.merge import Rule
 from jaxce._sharding.placement import AnyMesh, AxisName, Placement, place
-
-MOST_ROWS = 2**31 - 1
-"""Edges and nodes are counted in int32."""
 
 
 def as_op(name: str, value: object, choices: Collection[str]) -> str:
@@ -45,7 +43,7 @@ def as_node_count(name: str, value: int | None) -> int:
     if value is not None and _symbolic([value]):
         return value
     count = as_int(name, value, minimum=0)
-    if count > MOST_ROWS:
+    if count > MAX_COUNT:
         raise ValueError(
             f"{name} is {count}, but a graph may have at most 2**31 - 1 nodes. "
             "Split the nodes into blocks, and call the op for each."
@@ -103,7 +101,7 @@ def place_edges(
         placement.check_whole(EDGES)
     else:
         count //= placement.shards(EDGES)
-    if not _symbolic([count]) and count > MOST_ROWS:
+    if not _symbolic([count]) and count > MAX_COUNT:
         raise ValueError(
             f"receivers puts {count} edges on a device, but the most is 2**31 - 1. "
             "Split the edges over more devices, or over several calls."

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxce._graph.edges import At, Bundles, Edges, Input, keep_rows, take_rows
+from jaxce._core.rows import keep_rows
+from jaxce._graph.edges import At, Bundles, Edges, Input, take_rows
 from jaxce._graph.sweep import sweep
 
 _SLOTS = (1, 2, 4, 8, 16)

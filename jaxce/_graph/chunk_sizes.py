@@ -9,8 +9,9 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from jaxce._arguments import is_floating
-from jaxce._autodiff import with_derivative_of
+from jaxce._core.autodiff import with_derivative_of
+from jaxce._core.checks import is_floating
+from jaxce._core.platforms import on_platform
 from jaxce._graph.edges import Edges
 
 Result = TypeVar("Result")
@@ -45,17 +46,6 @@ def chunk_sizes(edges: Edges, width: int, examples: int = 1) -> dict[str, int]:
     if edges.chunk_size:
         return dict.fromkeys(DEFAULT_CHUNKS, min(edges.count, edges.chunk_size))
     return default_sizes(edges.count, width, examples)
-
-
-def on_platform(sizes: dict[str, int], run: Callable[[int], Result]) -> Result:
-    """Calls `run` with the size for the platform that is compiled for."""
-    if len(set(sizes.values())) == 1:
-        return run(sizes["default"])
-    others = {platform: n for platform, n in sizes.items() if n != sizes["default"]}
-    return lax.platform_dependent(
-        default=functools.partial(run, sizes["default"]),
-        **{platform: functools.partial(run, n) for platform, n in others.items()},
-    )
 
 
 def with_chunk_size(

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jaxce._arguments import ArrayLike, as_array, as_implementation
+from jaxce._core.checks import ArrayLike, as_array, as_implementation
 from jaxce._graph import reference
 from jaxce._graph.adjacency import Adjacency, read_graph
 from jaxce._graph.arguments import (

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxce._arguments import AnyArray, in_range, is_floating
+from jaxce._core.checks import AnyArray, in_range, is_floating
+from jaxce._core.rows import keep_rows
 from jaxce._graph.slices import fill_rows, get_rows
 from jaxce._sharding.merge import Axes
 
@@ -160,9 +160,3 @@ def take_rows(
     mesh = jax.typeof(index).sharding.mesh
     whole = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
     return array.at[index].get(mode=mode, wrap_negative_indices=False, out_sharding=whole)
-
-
-def keep_rows(kept: jax.Array, rows: jax.Array, others: jax.Array | None = None) -> jax.Array:
-    """`rows` where the vector `kept` is True, and elsewhere `others`, or 0."""
-    others = jnp.zeros((), rows.dtype) if others is None else others
-    return jnp.where(lax.expand_dims(kept, range(1, rows.ndim)), rows, others)

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jaxce._arguments import is_floating
-from jaxce._autodiff import with_derivative_of
-from jaxce._graph.edges import At, Edges, keep_rows
+from jaxce._core.autodiff import with_derivative_of
+from jaxce._core.checks import is_floating
+from jaxce._core.rows import keep_rows
+from jaxce._graph.edges import At, Edges
 from jaxce._graph.passes import Pass, add_up, without_derivative
 from jaxce._graph.reducers import divide_among, in_degree
 from jaxce._graph.shards import merge_shards

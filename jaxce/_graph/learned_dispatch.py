@@ -7,8 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxce._arguments import AnyArray, ArrayLike, as_array, as_implementation, in_range, is_integer
-from jaxce._draws import Draw
+from jaxce._core.checks import (
+    AnyArray,
+    ArrayLike,
+    as_array,
+    as_implementation,
+    in_range,
+    is_integer,
+)
+from jaxce._core.draws import Draw
+from jaxce._core.keys import keys_as_integers, restore_keys
+from jaxce._core.platforms import on_platform
+from jaxce._core.rows import keep_rows
 from jaxce._graph import learned, reference
 from jaxce._graph.adjacency import Adjacency, read_graph
 from jaxce._graph.arguments import (
@@ -19,15 +29,14 @@ from jaxce._graph.arguments import (
     place_edges,
     result_dtype,
 )
-from jaxce._graph.chunk_sizes import LEARNED_CHUNKS, default_sizes, on_platform
-from jaxce._graph.edges import At, Chunk, Edges, keep_rows
-from jaxce._graph.keys import keys_as_integers, restore_keys
+from jaxce._graph.chunk_sizes import LEARNED_CHUNKS, default_sizes
+from jaxce._graph.edges import At, Chunk, Edges
+from jaxce._graph.linen_state import may_use_linen, repeatable
 from jaxce._graph.message_function import CheckedFunction, MessageFunction, PyTree
 from jaxce._graph.passes import Pass, widen
 from jaxce._graph.randomness import checked_sizes
 from jaxce._graph.shards import dims_of, on_mesh
 from jaxce._graph.tracing import Traced, trace
-from jaxce._linen_state import may_use_linen, repeatable
 from jaxce._sharding.graph_rules import EDGES, over_rows
 from jaxce._sharding.launch import distribute, gather
 from jaxce._sharding.merge import as_axes

@@ -1,6 +1,6 @@
 """The public graph ops that take a message function."""
 
-from jaxce._arguments import ArrayLike
+from jaxce._core.checks import ArrayLike
 from jaxce._graph.adjacency import Adjacency
 from jaxce._graph.arguments import as_op
 from jaxce._graph.learned_dispatch import dispatch_learned

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxce._arguments import ArrayLike, as_array
+from jaxce._core.checks import ArrayLike, as_array
+from jaxce._core.keys import keys_as_integers, restore_keys
 from jaxce._graph.arguments import result_dtype
 from jaxce._graph.edges import At
-from jaxce._graph.keys import keys_as_integers, restore_keys
 
 PyTree: TypeAlias = Any
 MessageFunction: TypeAlias = Callable[[PyTree, PyTree, PyTree], PyTree]

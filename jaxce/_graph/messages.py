@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxce._arguments import accumulator_dtype
+from jaxce._core.checks import accumulator_dtype
+from jaxce._core.products import dot
 from jaxce._graph.bundles import sum_by
 from jaxce._graph.edges import At, Edges, Input
-from jaxce._products import dot
 from jaxce._sharding.varying import varying
 
 Leaf = TypeVar("Leaf")

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxce._arguments import ArrayLike
+from jaxce._core.checks import ArrayLike
 from jaxce._graph.adjacency import Adjacency
 from jaxce._graph.arguments import as_op
 from jaxce._graph.dispatch import dispatch

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from jaxce._arguments import accumulator_dtype, in_range, is_floating
-from jaxce._flags import flags_as_residuals, flags_from_residuals
-from jaxce._graph.edges import At, Chunk, Edges, keep_rows
+from jaxce._core.autodiff import flags_as_residuals, flags_from_residuals
+from jaxce._core.checks import accumulator_dtype, in_range, is_floating
+from jaxce._core.rows import keep_rows, with_stand_in
+from jaxce._graph.edges import At, Chunk, Edges
 from jaxce._graph.shards import dims_of, map_shards, merge_shards
 from jaxce._graph.sweep import Apply, collect
 from jaxce._sharding.graph_rules import EDGES
@@ -151,8 +152,7 @@ def _with_stand_in(
 ) -> tuple[Apply, jax.Array]:
     """Returns the function that processes a chunk, and whether the device has any real edge.
 
-    Each padded edge is given the rows of the first real edge. Zeros would not do: if the function
-    has no derivative at 0, as a norm has none, even a cotangent of 0 gives its parameters NaN. If
+    Each padded edge is given the rows of the first real edge, for the reason in `with_stand_in`. If
     there is no real edge the rows are zeros, and results at `At.SHARED` must be discarded.
     """
     real = jnp.asarray(in_range(edges.receivers, edges.num_receivers))
@@ -173,14 +173,9 @@ def _with_stand_in(
         found = psum(found.astype(jnp.int32), axes) > 0
 
     def apply(chunk: Chunk, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        fill = stand_in
-        if spec.own_stand_ins:
-            own = Chunk(edges, chunk.start + jnp.argmax(chunk.real), 1)
-            fill = {
-                i: keep_rows(own.real, own.read(places[i], arrays[i]), x) for i, x in fill.items()
-            }
+        fill = with_stand_in if spec.own_stand_ins else keep_rows
         rows = [
-            keep_rows(chunk.real, x, fill[i]) if i in fill else x
+            fill(chunk.real, x, stand_in[i]) if i in stand_in else x
             for i, x in enumerate(map(chunk.read, spec.sources, arrays))
         ]
         results = spec.function(chunk.real, *rows)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxce._draws import Draw, may_span_rows, spans_rows
+from jaxce._core.draws import Draw, may_span_rows, spans_rows
 from jaxce._sharding.graph_rules import EDGES
 from jaxce._sharding.placement import Placement
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxce._autodiff import with_derivative_of
+from jaxce._core.autodiff import with_derivative_of
+from jaxce._core.rows import keep_rows
 from jaxce._graph.bundles import sum_by
-from jaxce._graph.edges import At, Chunk, Edges, keep_rows
+from jaxce._graph.edges import At, Chunk, Edges
 from jaxce._graph.messages import Features, Gradients, Message, Saved, feature_gradients
 from jaxce._graph.sweep import run_chunked, sum_at_receivers
 from jaxce._graph.winners import (

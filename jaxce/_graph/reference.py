@@ -7,8 +7,8 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxce._arguments import AnyArray, in_range, is_floating
-from jaxce._autodiff import with_derivative_of
+from jaxce._core.autodiff import with_derivative_of
+from jaxce._core.checks import AnyArray, in_range, is_floating
 from jaxce._graph.edges import At, Edges
 from jaxce._graph.messages import Message
 

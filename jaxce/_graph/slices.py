@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxce._autodiff import with_derivative_of
-from jaxce._slicing import loop_slice
+from jaxce._core.autodiff import with_derivative_of
+from jaxce._core.platforms import loop_slice
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

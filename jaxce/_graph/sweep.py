@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxce._arguments import is_floating, is_integer
+from jaxce._core.checks import is_floating, is_integer
 from jaxce._graph.chunk_sizes import with_chunk_size
 from jaxce._graph.edges import At, Chunk, Combine, Edges, Input
 from jaxce._sharding.varying import psum, vary, varying

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxce._draws import Draw, find_draws, keep_keys_apart
+from jaxce._core.draws import Draw, find_draws, keep_keys_apart
 from jaxce._sharding.varying import varying
 
 

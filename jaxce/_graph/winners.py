@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxce._arguments import is_floating
+from jaxce._core.checks import is_floating
 from jaxce._graph.chunk_sizes import chunk_sizes
 from jaxce._graph.edges import At, Chunk, Edges
 from jaxce._graph.messages import Features, Message

@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 from typing import Literal, TypeAlias
 
-from jaxce._arguments import as_choice
+from jaxce._core.checks import as_choice
 
 Exchange: TypeAlias = Literal["all-gather", "all-reduce", "all-to-all", "reduce-scatter"]
 

@@ -2,10 +2,7 @@
 
 import decimal
 
-from jaxce._arguments import as_int
-
-MAX_COUNT = 2**31 - 1
-"""Classes, a device's tokens and the devices themselves are all numbered in int32."""
+from jaxce._core.checks import MAX_COUNT, as_int
 
 
 def as_count(name: str, value: object, maximum: int = MAX_COUNT) -> int:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxce._arguments import as_choice
-from jaxce._classes.chunks import chunk_tokens
-from jaxce._classes.fsdp import keeps_logits, tokens_travel
+from jaxce._core.checks import MAX_COUNT, as_choice
+from jaxce._logits.chunks import chunk_tokens
+from jaxce._logits.fsdp import keeps_logits, tokens_travel
 from jaxce._planning import estimates
 from jaxce._planning.hardware import GPUS_PER_NODE, Hardware, as_hardware
-from jaxce._planning.limits import MAX_COUNT, as_count
+from jaxce._planning.limits import as_count
 from jaxce._planning.meshes import divisors, explicit_mesh
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")

@@ -8,9 +8,9 @@ from typing import TypeAlias
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxce._arguments import as_int
+from jaxce._core.checks import MAX_COUNT, as_int
 from jaxce._planning.estimates import ROW_SUMS
-from jaxce._planning.limits import MAX_COUNT, as_count
+from jaxce._planning.limits import as_count
 from jaxce._planning.meshes import divisors, explicit_mesh
 from jaxce._sharding import loss_rules
 from jaxce._sharding.merge import Dims, to_spec

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from jaxce._arguments import AnyArray, ArrayLike
+from jaxce._core.checks import AnyArray, ArrayLike
 from jaxce._sharding.merge import Layout, Rule, as_operand
 
 EDGES = "edges"

@@ -11,7 +11,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxce._flags import flags_as_residuals, flags_from_residuals
+from jaxce._core.autodiff import flags_as_residuals, flags_from_residuals
 from jaxce._sharding.merge import Dims, Splits, to_spec
 from jaxce._sharding.placement import Placement
 from jaxce._sharding.varying import sum_to, varying

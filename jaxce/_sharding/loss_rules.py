@@ -4,7 +4,7 @@ from typing import Any
 
 from jax.sharding import PartitionSpec as P
 
-from jaxce._arguments import as_int, is_floating
+from jaxce._core.checks import as_int, is_floating
 from jaxce._sharding.merge import Layout, Rule, as_operand
 
 CLASSES, FEATURES = "classes", "features"

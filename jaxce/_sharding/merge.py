@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxce._arguments import as_array
+from jaxce._core.checks import as_array
 
 Axes: TypeAlias = tuple[str, ...]
 """Names of mesh axes, major to minor."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxce._arguments import accumulator_dtype, is_floating
+from jaxce._core.checks import accumulator_dtype, is_floating
 from jaxce._sharding.merge import Axes
 
 Tree = TypeVar("Tree")

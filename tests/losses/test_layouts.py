@@ -13,7 +13,7 @@ from jax.nn import log_softmax, softmax
 from jax.sharding import AxisType
 
 import jaxce
-from jaxce._classes import projection
+from jaxce._logits import projection
 from tests.meshes import make_mesh, put, run
 
 NAMES = {"class_axis_name": "model", "batch_axis_name": "data", "hidden_axis_name": "data"}

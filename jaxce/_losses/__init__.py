@@ -1,1 +1,0 @@
-"""The losses: their argument checks, per-shard mathematics and plain references."""

@@ -1,0 +1,218 @@
+"""Logits that need not exist."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from jaxce._core.autodiff import with_derivative_of
+from jaxce._core.checks import AnyArray, ArrayLike, accumulator_dtype, as_floating
+from jaxce._core.products import dot_code
+from jaxce._logits import projection
+from jaxce._logits.columns import Columns
+from jaxce._logits.fsdp import with_all_rows
+from jaxce._logits.heads import projection_dims
+from jaxce._logits.projection import Projection
+from jaxce._ops.options import axis_names, check_classes
+from jaxce._sharding.launch import constrain, distribute
+from jaxce._sharding.loss_rules import (
+    CLASSES,
+    FEATURES,
+    check_projection,
+    projection_inputs,
+    token_dims,
+)
+from jaxce._sharding.merge import Rule, as_axes
+from jaxce._sharding.placement import AxisName, BatchAxisName, Placement, named_axes, place
+from jaxce._sharding.varying import vary, varying
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class LazyLogits:
+    """Stands for the logits `hidden @ kernel + (hidden @ a) @ b + bias`, without forming them.
+
+    Every op on logits takes one in place of an array. It then forms the logits a chunk of tokens at
+    a time, and skips chunks of ignored tokens. This is a pytree whose leaves are the arrays,
+    which are checked when it is used.
+
+    Attributes:
+      hidden: Hidden states of shape `[..., D]`.
+      kernel: The head's weights, `[D, V]`. For a tied embedding table, pass `embedding.T`. It may
+        be split along `V`, along `D` (FSDP), or both.
+      bias: Of shape `[V]`, added in at least float32. A bias of `-inf` masks its class.
+      low_rank: A LoRA adapter `(a, b)` of shapes `[D, R]` and `[R, V]`. Multiply `a` or `b` by
+        LoRA's scale yourself.
+      num_classes: How many leading columns are real. The rest are padding, and may hold anything.
+      dtype: The dtype in which the matrices enter the products; by default, the promoted one of
+        `hidden` and `kernel`. Products accumulate in at least float32.
+      precision: The precision of the products.
+      storage_dtype: None, or `jnp.bfloat16` to round the logits once, after the adapter and the
+        bias. That saves time and memory. A gradient's error is then at most twice that of plain
+        bfloat16 code, or about 0.5% if that is more. Statistics and results stay float32.
+      hidden_axis_name: The mesh axis, or a tuple of them, that splits the kernel's `D` rows (FSDP).
+        An Explicit kernel says so itself. Inside `shard_map`, `kernel` is this device's rows.
+      class_axis_name: The default for that argument of an op.
+      batch_axis_name: Likewise.
+
+    Examples:
+      >>> logits = jaxce.LazyLogits(jnp.ones((3, 16)), jnp.zeros((16, 1024)), num_classes=1000)
+      >>> loss = jaxce.softmax_cross_entropy(logits, [7, 8, -100], reduction="mean")
+      >>> print(logits.shape, f"{loss:.4f}")  # log(1000)
+      (3, 1024) 6.9078
+    """
+
+    hidden: ArrayLike
+    kernel: ArrayLike
+    bias: ArrayLike | None = None
+    _: dataclasses.KW_ONLY
+    low_rank: tuple[ArrayLike, ArrayLike] | None = None
+    num_classes: int | None = dataclasses.field(default=None, metadata=_STATIC)
+    dtype: jax.typing.DTypeLike | None = dataclasses.field(default=None, metadata=_STATIC)
+    precision: lax.PrecisionLike = dataclasses.field(default=None, metadata=_STATIC)
+    class_axis_name: AxisName = dataclasses.field(default=None, metadata=_STATIC)
+    batch_axis_name: BatchAxisName = dataclasses.field(default=None, metadata=_STATIC)
+    storage_dtype: jax.typing.DTypeLike | None = dataclasses.field(default=None, metadata=_STATIC)
+    hidden_axis_name: AxisName = dataclasses.field(default=None, metadata=_STATIC)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the logits, `[..., V]`, padding included."""
+        return (*np.shape(self.hidden)[:-1], np.shape(self.kernel)[-1])
+
+    def materialize(self) -> jax.Array:
+        """Forms the logits, in at least float32, with the padding at `-inf`."""
+        head = check_lazy(self)
+        rule = Rule(projection_inputs(head.hidden, head.kernel), (), first=(CLASSES,))
+        tokens = token_dims(head.hidden.ndim - 1)
+
+        def placed(batch_axis_name: BatchAxisName) -> Placement:
+            names = axis_names(self.class_axis_name, batch_axis_name, tokens)
+            return place(rule, names, None, communicates=(), pads=tokens, others=head)
+
+        try:
+            placement = placed(self.batch_axis_name)
+        except ValueError:  # No value depends on a name that does not fit, as for a single token.
+            placement = placed(None)
+        width, num_classes = check_classes(rule, placement, self.num_classes)
+        check_shards(head, placement)
+        return _materialize(head, placement, width, num_classes, dot_code())
+
+
+def check_lazy(logits: LazyLogits, prefix: str = "") -> Projection:
+    """Checks the fields' shapes and dtypes. In an error, `prefix` starts their names."""
+    hidden = as_floating(f"{prefix}hidden", logits.hidden)
+    kernel = as_floating(f"{prefix}kernel", logits.kernel)
+    row_axes, mesh = as_axes(logits.hidden_axis_name), jax.sharding.get_abstract_mesh()
+    row_shards = math.prod(mesh.shape[axis] for axis in row_axes if axis in mesh.manual_axes)
+    check_projection(hidden, kernel, prefix, row_shards)
+    bias = None if logits.bias is None else as_floating(f"{prefix}bias", logits.bias)
+    if bias is not None and bias.shape != kernel.shape[1:]:
+        raise ValueError(
+            f"{prefix}bias must have shape {kernel.shape[1:]}, an entry for each column of kernel, "
+            f"got {bias.shape}. Pad and split it as the kernel's columns are."
+        )
+    down, up = _check_low_rank(f"{prefix}low_rank", logits.low_rank, hidden, kernel)
+    # The backward pass is traced after the caller's `with default_matmul_precision` has ended.
+    precision: Any = logits.precision
+    precision = jax.config.jax_default_matmul_precision if precision is None else precision
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    dtype = _product_dtype(logits.dtype, hidden, kernel)
+    storage = _storage_dtype(logits.storage_dtype)
+    return Projection(hidden, kernel, bias, down, up, dtype, precision, storage, row_axes)
+
+
+def check_shards(head: Projection, placement: Placement, prefix: str = "") -> None:
+    """Raises if the operands cannot be split as the call's axis names say."""
+    shared = {f"{prefix}hidden": head.hidden, f"{prefix}low_rank[0]": head.down}
+    placement.check_replicated(CLASSES, **shared)
+    classes = placement.manual_axes(CLASSES) + placement.split_axes(CLASSES)
+    names = {
+        "class_axis_name": (classes, [CLASSES]),
+        f"{prefix}hidden_axis_name": (head.row_axes, [FEATURES]),
+    }
+    named_axes(names, placement.mesh)
+    if len(head.kernel) != head.hidden.shape[-1]:
+        manual = tuple(axis for axis in head.row_axes if axis in placement.mesh.manual_axes)
+        rows = Placement(placement.mesh, manual=((FEATURES, manual),))
+        rows.check_sharded(FEATURES, f"{prefix}kernel", head.kernel)
+
+
+def _storage_dtype(dtype: jax.typing.DTypeLike | None) -> np.dtype | None:
+    """The dtype to which the logits are rounded, or None if they are not."""
+    try:
+        name = "float32" if dtype is None else jnp.dtype(dtype).name
+    except (TypeError, ValueError):
+        name = repr(dtype)
+    if name not in ("bfloat16", "float32"):
+        raise ValueError(
+            f"storage_dtype must be jnp.bfloat16, or None for at least float32, got {name}. No "
+            "other narrow dtype has the range that logits and their exponentials need."
+        )
+    return np.dtype(jnp.bfloat16) if name == "bfloat16" else None
+
+
+def _check_low_rank(
+    name: str, pair: object, hidden: AnyArray, kernel: AnyArray
+) -> tuple[AnyArray, AnyArray] | tuple[None, None]:
+    if pair is None:
+        return None, None
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"{name} must be a pair of matrices (a, b), got {type(pair).__name__}.")
+    down, up = (as_floating(f"{name}[{i}]", x) for i, x in enumerate(pair))
+    features, classes = hidden.shape[-1], kernel.shape[1]
+    if down.ndim != 2 or (down.shape[0], up.shape) != (features, (down.shape[1], classes)):
+        raise ValueError(
+            f"{name} must have shapes ({features}, R) and (R, {classes}) for a kernel of shape "
+            f"{kernel.shape}, got {down.shape} and {up.shape}. Pad and split the second as the "
+            "kernel's columns are."
+        )
+    return down, up
+
+
+def _product_dtype(
+    dtype: jax.typing.DTypeLike | None, hidden: AnyArray, kernel: AnyArray
+) -> np.dtype:
+    try:
+        dtype = jnp.promote_types(hidden.dtype, kernel.dtype) if dtype is None else jnp.dtype(dtype)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"dtype={dtype!r} gives no dtype for hidden of {hidden.dtype} and kernel of "
+            f"{kernel.dtype}. Pass a floating one, such as dtype=jnp.bfloat16."
+        ) from None
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype must be floating, such as jnp.bfloat16, got {dtype}.")
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+@functools.partial(jax.jit, static_argnames=("placement", "width", "num_classes", "code"))
+def _materialize(
+    head: Projection[jax.Array], placement: Placement, width: int, num_classes: int, code: object
+) -> jax.Array:
+    del code  # It is only a key to the cache.
+    wide = accumulator_dtype(head.dtype)
+    tokens = token_dims(head.hidden.ndim - 1)
+    whole = with_all_rows(head, placement)
+    head = distribute(placement, projection.cast(whole, wide), projection_dims(whole, tokens))
+    head = vary(head, varying(head))
+    shards = placement.size(placement.manual_axes(CLASSES))
+    columns = Columns(placement.offset(CLASSES, width), width, num_classes, shards=shards)
+
+    def logits_of(head: Projection[jax.Array]) -> jax.Array:
+        return projection.read_logits(head, projection.stored_logits(head, wide), wide)
+
+    logits = logits_of(head)
+    if num_classes < width * shards:
+        # Clearing the kernel's padding copies the kernel. Only derivatives need that, since the
+        # logits are masked afterwards.
+        cleared = logits_of(projection.without_padding(head, columns))
+        logits = with_derivative_of(logits, cleared)
+    return constrain(placement, columns.mask(logits, -np.inf), P(*tokens, CLASSES))
