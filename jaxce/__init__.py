@@ -5,14 +5,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jaxce import graph, spmd
+from jaxce._logits.extras import Extras
+from jaxce._logits.lazy import LazyLogits
+from jaxce._ops.cross_entropy import softmax_cross_entropy
 from jaxce._ops.distillation import distillation_loss
-from jaxce._ops.extras import Extras
-from jaxce._ops.lazy import LazyLogits
 from jaxce._ops.linear import linear_cross_entropy
-from jaxce._ops.log_probs import log_probs, top_k
+from jaxce._ops.log_probs import log_probs
 from jaxce._ops.probability import probability_cross_entropy
 from jaxce._ops.smoothing import label_smooth
-from jaxce._ops.softmax import softmax_cross_entropy
+from jaxce._ops.top_k import top_k
 
 __version__ = "0.1.0"
 

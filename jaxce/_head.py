@@ -12,10 +12,10 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxce._core.checks import ArrayLike, as_floating, as_int, warn
+from jaxce._logits.lazy import LazyLogits
+from jaxce._logits.options import check_soft_cap, positive
 from jaxce._logits.shaping import apply_cap, apply_temperature
-from jaxce._ops.lazy import LazyLogits
 from jaxce._ops.linear import linear_cross_entropy
-from jaxce._ops.options import check_soft_cap, positive
 from jaxce._sharding.loss_rules import CLASSES, FEATURES
 from jaxce._sharding.merge import Rule, as_axes
 from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName, Placement, has_mesh, place

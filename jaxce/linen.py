@@ -9,8 +9,8 @@ from flax import linen as nn
 
 from jaxce import _head
 from jaxce._core.checks import ArrayLike
-from jaxce._ops.extras import Extras
-from jaxce._ops.lazy import LazyLogits
+from jaxce._logits.extras import Extras
+from jaxce._logits.lazy import LazyLogits
 from jaxce._ops.signatures import NoExtras, SomeExtras
 from jaxce._sharding.placement import AxisName, BatchAxisName
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jaxce import _head
 from jaxce._core.checks import ArrayLike, as_int
-from jaxce._ops.extras import Extras
-from jaxce._ops.lazy import LazyLogits
+from jaxce._logits.extras import Extras
+from jaxce._logits.lazy import LazyLogits
 from jaxce._ops.signatures import NoExtras, SomeExtras
 from jaxce._sharding.placement import AxisName, BatchAxisName
 

@@ -24,9 +24,8 @@ from jaxce._graph.edges import At, Edges, SortedEdges
 from jaxce._graph.messages import Leaf, Message, Saved
 from jaxce._graph.per_edge import Softmax, Unreduced
 from jaxce._graph.reducers import Extreme, Total
-from jaxce._graph.shards import on_mesh
 from jaxce._sharding.graph_rules import EDGES, over_edges
-from jaxce._sharding.launch import DEVICES, distribute, gather, launch_with_vjp
+from jaxce._sharding.launch import DEVICES, distribute, gather, launch_with_vjp, on_mesh
 from jaxce._sharding.merge import Dims
 from jaxce._sharding.placement import AnyMesh, AxisName, Placement
 

@@ -35,10 +35,10 @@ from jaxce._graph.linen_state import may_use_linen, repeatable
 from jaxce._graph.message_function import CheckedFunction, MessageFunction, PyTree
 from jaxce._graph.passes import Pass, widen
 from jaxce._graph.randomness import checked_sizes
-from jaxce._graph.shards import dims_of, on_mesh
+from jaxce._graph.shards import dims_of
 from jaxce._graph.tracing import Traced, trace
 from jaxce._sharding.graph_rules import EDGES, over_rows
-from jaxce._sharding.launch import distribute, gather
+from jaxce._sharding.launch import distribute, gather, on_mesh
 from jaxce._sharding.merge import as_axes
 from jaxce._sharding.placement import AnyMesh, AxisName, Placement
 from jaxce._sharding.varying import vary, varying

@@ -4,7 +4,6 @@ A function traced on Explicit axes cannot be evaluated on manual ones. So `[E, .
 `[shards, E / shards, ...]`, with one shard on each device, and `vmap` maps the loop over them.
 """
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -23,14 +22,6 @@ Merged = TypeVar("Merged")
 def dims_of(places: Sequence[At]) -> list[P]:
     """The dimensions of an array at each of `places`. Only edges are split."""
     return [P(EDGES) if at is At.EDGE else P() for at in places]
-
-
-def on_mesh(placement: Placement) -> contextlib.AbstractContextManager[object]:
-    """A context in which new arrays lie on the operands' mesh, even without `jax.set_mesh`."""
-    mesh = placement.mesh
-    if not mesh.explicit_axes:
-        return contextlib.nullcontext()
-    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
 def map_shards(

@@ -2,7 +2,9 @@
 
 import dataclasses
 
+import jax
 import numpy as np
+from jax.sharding import PartitionSpec as P
 
 from jaxce._core.products import dot_code
 from jaxce._sharding.loss_rules import CLASSES, token_dims
@@ -57,3 +59,12 @@ class Call:
     @property
     def reduced(self) -> bool:
         return self.reduction != "none"
+
+    @property
+    def token_extras(self) -> frozenset[str]:
+        """The extras that an op's formula must give."""
+        return self.extras - {"total_weight"}
+
+    def pad_tokens(self, x: jax.Array) -> jax.Array:
+        """Appends tokens of zeros, until every device has the same number, and at least one."""
+        return self.placement.pad(x, P(*self.token_dims), nonempty=True)

@@ -10,6 +10,8 @@ from jax import lax
 
 from jaxce._core.autodiff import with_derivative_of
 from jaxce._core.platforms import loop_slice, read_in_loop
+from jaxce._sharding.merge import Axes
+from jaxce._sharding.varying import pmax, vary
 
 Carry = TypeVar("Carry")
 Inputs = TypeVar("Inputs")
@@ -49,14 +51,14 @@ class Chunks:
       order: The tokens in the order of their slots. If None, chunk `i` takes the tokens `i`,
         `i + count` and so on. Every chunk then has tokens of every device, so none has to move if
         the compiler has split them.
-      skips: Whether the ignored tokens come last, and a chunk of them alone is skipped.
+      needed: Whether each chunk has to run, if any may be skipped.
       on_cpu: Whether the loop is compiled for a CPU.
     """
 
     kept: jax.Array
     size: int
     order: jax.Array | None
-    skips: bool
+    needed: jax.Array | None
     on_cpu: bool
 
     @classmethod
@@ -64,9 +66,19 @@ class Chunks:
         cls, kept: jax.Array, size: int, may_move: bool, may_ignore: bool, on_cpu: bool
     ) -> "Chunks":
         if size >= kept.size or not may_move:
-            return cls(kept, size, None, False, on_cpu)
-        order = jnp.argsort(~kept.ravel(), stable=True) if may_ignore else jnp.arange(kept.size)
-        return cls(kept, size, order, may_ignore, on_cpu)
+            return cls(kept, size, None, None, on_cpu)
+        if not may_ignore:
+            return cls(kept, size, jnp.arange(kept.size), None, on_cpu)
+        # Kept tokens come first, so a chunk's first token tells whether it has any.
+        order = jnp.argsort(~kept.ravel(), stable=True)
+        return cls(kept, size, order, kept.ravel()[order[::size]], on_cpu)
+
+    def in_step(self, axes: Axes) -> "Chunks":
+        """Skips a chunk only if every device along these manual `axes` does."""
+        if self.needed is None:
+            return self
+        needed = pmax(vary(self.needed.astype(jnp.int32), axes), axes) > 0
+        return dataclasses.replace(self, needed=needed)
 
     @property
     def count(self) -> int:
@@ -98,18 +110,17 @@ class Chunks:
             pair = new, self._bits(new)
             return carry, jax.tree.map(lambda x, y: self._write(x, where, y), outputs, pair)
 
-        def step(state: tuple[Carry, tuple], where: jax.Array) -> tuple[tuple[Carry, tuple], None]:
-            if not self.skips:
+        def step(state: tuple[Carry, tuple], chunk: tuple) -> tuple[tuple[Carry, tuple], None]:
+            where, is_needed = chunk
+            if is_needed is None:
                 return run(state, where), None
-            # Kept tokens come first, so the first token tells whether the chunk has any.
-            any_kept = self.kept.ravel()[where[0]]
-            return lax.cond(any_kept, run, lambda state, _: state, state, where), None
+            return lax.cond(is_needed, run, lambda state, _: state, state, where), None
 
         # A trip count that depends on the data would have no second derivative, and without the
         # checkpoint a second derivative would save every chunk's logits.
         checkpointed = jax.checkpoint(step, prevent_cse=False)
         start = carry, (arranged, self._bits(arranged))
-        (carry, written), _ = lax.scan(checkpointed, start, self._positions())
+        (carry, written), _ = lax.scan(checkpointed, start, (self._positions(), self.needed))
         return carry, jax.tree.map(self._restore, jax.tree.map(_from_bits, *written))
 
     def _bits(self, outputs: Outputs) -> Outputs:

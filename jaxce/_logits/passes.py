@@ -6,6 +6,7 @@ one value a token if every gradient has a row for each token. Anything else take
 the chunks, which forms the logits again unless they are one chunk that was saved.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -17,12 +18,14 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxce._core.checks import warn
+from jaxce._core.platforms import on_platform
 from jaxce._core.rows import keep_rows
-from jaxce._logits import fsdp, projection
+from jaxce._logits import fsdp
+from jaxce._logits.arguments import Arguments, Kind
 from jaxce._logits.call import Call
 from jaxce._logits.chunks import Chunks, chunk_tokens
-from jaxce._logits.heads import Head, clear_hidden, fit, head_dims, stored_logits
-from jaxce._logits.loop import Logits, Loop, Op, Operands, has_token_axes, ready, shared
+from jaxce._logits.loop import Loop, Operands, StoredLogits
+from jaxce._logits.op import Op
 from jaxce._logits.projection import Projection
 from jaxce._logits.pullback import any_of, overlay, select
 from jaxce._logits.results import (
@@ -33,7 +36,7 @@ from jaxce._logits.results import (
     for_each_token,
     result_dims,
 )
-from jaxce._logits.targets import Targets, target_dims
+from jaxce._logits.sources import Source
 from jaxce._sharding.launch import DEVICES, launch_with_vjp
 from jaxce._sharding.loss_rules import CLASSES
 from jaxce._sharding.varying import vary, varying
@@ -48,7 +51,7 @@ class _Saved(NamedTuple):
     """What the forward pass leaves on each device, with a scalar for whatever it did not form."""
 
     gradients: Operands
-    logits: Logits
+    logits: StoredLogits
 
 
 class _Schedule(NamedTuple):
@@ -65,12 +68,12 @@ class _Schedule(NamedTuple):
 
 def over_chunks(
     op: Op,
-    heads: Sequence[Head],
-    targets: Targets[jax.Array],
+    sources: Sequence[Source],
+    arguments: Arguments[jax.Array],
     call: Call,
     divisor: jax.Array | None = None,
 ) -> Results:
-    """Runs `op` on the logits of `heads`, a chunk of tokens at a time, wherever the arrays live.
+    """Runs `op` on the logits of `sources`, a chunk of tokens at a time, wherever the arrays live.
 
     A reduced value is divided by the `divisor`, which gets no gradient.
     """
@@ -79,76 +82,63 @@ def over_chunks(
             f"The logits have the symbolic shape {(*call.token_shape, call.width)}, but chunks "
             'need fixed numbers of tokens and classes. Pass implementation="reference".'
         )
-
-    def cast(operands: Operands[jax.Array]) -> Operands[jax.Array]:
-        heads = (
-            projection.cast(h, call.dtype) if isinstance(h, Projection) else h
-            for h in operands.heads
-        )
-        return operands._replace(heads=tuple(heads))
-
-    heads = [fit(projection.narrowed(h) if isinstance(h, Projection) else h, call) for h in heads]
-    heads, targets, call, restore = fsdp.arrange(heads, targets, call)
+    fitted = [s.narrowed().fit(call, s.shape[-1] if op.whole_rows else call.width) for s in sources]
+    sources, arguments, call, restore = fsdp.arrange(fitted, arguments, call, op.whole_rows)
+    if op.whole_rows:
+        call = dataclasses.replace(call, placement=call.placement.left_to(CLASSES))
+    offsets = call.placement.shard_offsets(CLASSES, call.width)
+    arguments = dataclasses.replace(arguments, offsets=offsets)
     if divisor is not None:
-        targets = targets._replace(scalars=targets.scalars | {_DIVISOR: lax.stop_gradient(divisor)})
+        arguments = arguments.adding(Kind.NUMBER, {_DIVISOR: lax.stop_gradient(divisor)})
+    operands = Operands(sources, arguments)
     results = launch_with_vjp(
         call.placement,
         functools.partial(_forward, op, call),
         functools.partial(_backward, op, call),
-        Operands(heads, targets),
-        in_dims=Operands(tuple(head_dims(h, call) for h in heads), target_dims(targets, call)),
-        out_dims=result_dims(op.outputs, call),
+        operands,
+        in_dims=operands.dims(call),
+        out_dims=result_dims(op.outputs(call), call),
         saved_dims=(P(DEVICES), P(*call.token_dims)),
-        cast=cast,
+        cast=lambda x: x._replace(sources=tuple(source.cast(call.dtype) for source in x.sources)),
     )
     return {n: x if n == "value" and call.reduced else restore(x) for n, x in results.items()}
 
 
-def _schedule(op: Op, call: Call, operands: Operands, wanted: Operands[bool]) -> _Schedule:
-    tokens = operands.targets.kept.size
-    pairs = [
-        (head, flags)
-        for head, flags in zip(operands.heads, wanted.heads, strict=True)
-        if isinstance(head, Projection) and isinstance(flags, Projection)
-    ]
-    logit_bytes = sum((head.storage or call.dtype).itemsize for head, _ in pairs)
-    gathered_rows = sum(len(head.kernel) for head, flags in pairs if head.row_axes and flags.kernel)
+def _schedule(op: Op, call: Call, operands: Operands, wanted: Operands) -> _Schedule:
+    tokens, pairs = operands.arguments.kept.size, _projections(operands, wanted)
+    logit_bytes = sum((source.storage or call.dtype).itemsize for source, _ in pairs)
+    gathered_rows = sum(len(s.kernel) for s, flags in pairs if s.row_axes and flags.kernel)
     keeps_logits = fsdp.keeps_logits(tokens, logit_bytes, gathered_rows, call.dtype.itemsize)
     if keeps_logits and tokens <= (call.chunk_size or tokens):
         return _Schedule(at_once=False, one_chunk=True)
-    by_row = math.prod(op.value_shape) == 1 and not any_of(shared(wanted))
+    by_row = math.prod(op.value_shape(operands.arguments)) == 1 and not any_of(wanted.shared())
     saves_a_product = any(any_of(flags) for _, flags in pairs)
     return _Schedule(saves_a_product and (call.reduced or by_row), tokens <= (call.chunk_size or 0))
 
 
 def _forward(
-    op: Op, call: Call, operands: Operands[jax.Array], wanted: Operands[bool]
+    op: Op, call: Call, operands: Operands, wanted: Operands
 ) -> tuple[Results, tuple[_Saved, Results]]:
     _warn_of_a_gradient_for_each_example(operands, wanted, call)
-    schedule, divisor = (
-        _schedule(op, call, operands, wanted),
-        operands.targets.scalars.get(_DIVISOR),
-    )
-    operands, kept = ready(operands, call), operands.targets.kept
+    schedule = _schedule(op, call, operands, wanted)
+    divisor, operands = operands.arguments.given.get(_DIVISOR), operands.ready(call)
+    kept = operands.arguments.kept
     logits = tuple(
-        stored_logits(clear_hidden(head, kept), call.dtype)
-        if schedule.one_chunk and isinstance(head, Projection)
-        else None
-        for head in operands.heads
+        source.stored(kept, call.dtype) if schedule.one_chunk and source.is_lazy else None
+        for source in operands.sources
     )
-    on_platform = functools.partial(_on_each_platform, op, call, operands, schedule)
+    with_loop = functools.partial(_with_loop, op, call, operands, schedule)
     if schedule.at_once:
-        unit = jnp.ones(() if call.reduced else (*kept.shape, *op.value_shape), call.dtype)
-        of_value = _divided(dict.fromkeys(op.outputs) | {"value": unit}, divisor)
-        cotangents = for_each_token(of_value, kept, call)
-        results, gradients = on_platform(
+        shape = () if call.reduced else (*kept.shape, *op.value_shape(operands.arguments))
+        unit = dict.fromkeys(op.outputs(call)) | {"value": jnp.ones(shape, call.dtype)}
+        cotangents = for_each_token(_divided(unit, divisor), kept, call)
+        results, gradients = with_loop(
             lambda loop: loop.results_and_gradients(logits, cotangents, wanted, not call.reduced)
         )
         gradients = jax.tree.map(lambda x: _as_share(x, call), gradients)
     else:
-        results = on_platform(lambda loop: loop.results(logits))
-        gradients = select(operands, False)
-    finished = _divided(finish(results, kept, call), divisor)
+        results, gradients = with_loop(lambda loop: loop.results(logits)), select(operands, False)
+    finished = _divided(finish(results, kept, call, op.ignored_integer), divisor)
     saved = _made_uniform(_Saved(gradients, logits), operands, finished["value"])
     return finished, (saved, {name: results[name] for name in op.choices})
 
@@ -156,45 +146,42 @@ def _forward(
 def _backward(
     op: Op,
     call: Call,
-    operands: Operands[jax.Array],
-    wanted: Operands[bool],
+    operands: Operands,
+    wanted: Operands,
     residuals: tuple[_Saved, Results],
     cotangents: Cotangents,
 ) -> Operands:
     saved, choices = jax.tree.map(lambda x: x[0], residuals[0]), residuals[1]
-    schedule, kept = _schedule(op, call, operands, wanted), operands.targets.kept
-    nonzero = {name for name, cotangent in cotangents.items() if cotangent is not None}
+    schedule, kept = _schedule(op, call, operands, wanted), operands.arguments.kept
+    nonzero = {name: x for name, x in cotangents.items() if x is not None}
     if not nonzero:
         return select(operands, False)
-    if schedule.at_once and nonzero == {"value"} and (factor := cotangents["value"]) is not None:
-        factor = factor if call.reduced else factor.reshape(kept.shape)
+    if schedule.at_once and nonzero.keys() == {"value"}:
+        factor = nonzero["value"] if call.reduced else nonzero["value"].reshape(kept.shape)
         scaled = jax.tree.map(
-            lambda x: x * jnp.expand_dims(factor, range(factor.ndim, x.ndim)),
+            lambda x: x * jnp.expand_dims(factor, range(factor.ndim, x.ndim)).astype(x.dtype),
             select(saved.gradients, wanted),
         )
         # An ignored token's gradient is 0 even if the cotangent is NaN.
-        rows, stays = select(scaled, has_token_axes(operands)), kept | jnp.isfinite(factor)
-        return overlay(scaled, jax.tree.map(lambda x: keep_rows(stays, x), rows))
+        clear = functools.partial(keep_rows, kept | jnp.isfinite(factor))
+        return overlay(scaled, jax.tree.map(clear, scaled.by_token()))
 
     def with_choices(tree: Operands, leaves: dict) -> Operands:
-        per_token = tree.targets.per_token | leaves
-        return tree._replace(targets=tree.targets._replace(per_token=per_token))
+        return tree._replace(arguments=tree.arguments.adding(Kind.ROW, leaves))
 
-    cotangents = _divided(dict(cotangents), operands.targets.scalars.get(_DIVISOR))
-    operands = ready(with_choices(operands, choices), call)
+    cotangents = _divided(dict(cotangents), operands.arguments.given.get(_DIVISOR))
+    operands = with_choices(operands, choices).ready(call)
     wanted = with_choices(wanted, dict.fromkeys(choices, False))
-    cotangents = for_each_token(cotangents, operands.targets.kept, call)
+    cotangents = for_each_token(cotangents, operands.arguments.kept, call)
     logits = tuple(x if x.ndim else None for x in saved.logits)
-    gradients = _on_each_platform(
+    gradients = _with_loop(
         op,
         call,
         operands,
         schedule,
         lambda loop: loop.results_and_gradients(logits, cotangents, wanted)[1],
     )
-    for name in choices:
-        del gradients.targets.per_token[name]
-    return gradients
+    return gradients._replace(arguments=gradients.arguments.without(*choices))
 
 
 def _divided(results: dict, divisor: jax.Array | None) -> dict:
@@ -211,42 +198,46 @@ def _made_uniform(saved: _Saved, operands: Operands, value: jax.Array) -> _Saved
     `launch_with_vjp` needs that of whatever is saved. The compiler removes the selects. Each array
     gains the dimension `DEVICES`.
     """
-    slots = _Saved(operands, tuple(value for _ in operands.heads))
+    slots = _Saved(operands, tuple(value for _ in operands.sources))
     filled = overlay(jax.tree.map(lambda _: jnp.zeros((), value.dtype), slots), saved)
     either = (value > 0).any()
     return jax.tree.map(lambda x: jnp.where(either, x, x)[None], filled)
 
 
-def _on_each_platform(
-    op: Op,
-    call: Call,
-    operands: Operands[jax.Array],
-    schedule: _Schedule,
-    run: Callable[[Loop], Result],
+def _with_loop(
+    op: Op, call: Call, operands: Operands, schedule: _Schedule, run: Callable[[Loop], Result]
 ) -> Result:
     """Calls `run` with the loop that suits the platform being compiled for."""
-    placement, kept = call.placement, operands.targets.kept
+    placement, kept = call.placement, operands.arguments.kept
     # Sorting along an axis that the compiler has split would move the tokens between devices.
     may_move = not placement.left_to_compiler or bool(
         call.batch_axes or placement.split_axes(*call.token_dims)
     )
-    width = call.width // placement.shards(CLASSES)
+    shards = placement.shards(CLASSES) * placement.size(placement.hinted_axes(CLASSES))
     chunk_size = kept.size if schedule.one_chunk else call.chunk_size
-    has_bfloat16 = any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(operands.heads))
+    has_bfloat16 = any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(operands.sources))
 
-    @functools.cache
-    def branch(size: int, on_cpu: bool) -> Callable[[], Result]:
-        chunks = functools.partial(Chunks.of, kept, size, may_move, call.may_ignore, on_cpu)
-        return lambda: run(Loop(op, call, chunks(), operands))
+    def size_on(platform: str, copies: int) -> int:
+        return chunk_tokens(platform, kept.size, -(-call.width // shards) * copies, chunk_size)
 
-    def on(platform: str) -> Callable[[], Result]:
-        copies = op.cpu_footprint if platform == "cpu" else len(operands.heads)
-        size = chunk_tokens(platform, kept.size, width * copies, chunk_size)
-        # The platforms share one trace unless they store bfloat16 differently.
-        return branch(size, platform == "cpu" and has_bfloat16 and size < kept.size)
+    def with_chunks(setting: tuple[int, bool]) -> Result:
+        chunks = Chunks.of(kept, setting[0], may_move, call.may_ignore, on_cpu=setting[1])
+        if op.whole_rows:  # The compiler may put a collective of all devices in any chunk.
+            chunks = chunks.in_step(
+                placement.nontrivial(jax.sharding.get_abstract_mesh().manual_axes)
+            )
+        return run(Loop(op, call, chunks, operands))
 
-    cpu, accelerator = on("cpu"), on("gpu")
-    return cpu() if cpu is accelerator else lax.platform_dependent(cpu=cpu, default=accelerator)
+    # The platforms share one trace unless their chunks differ, or how they store bfloat16.
+    cpu, accelerator = size_on("cpu", op.cpu_footprint()), size_on("gpu", len(operands.sources))
+    settings = {"cpu": (cpu, has_bfloat16 and cpu < kept.size), "default": (accelerator, False)}
+    return on_platform(settings, with_chunks)
+
+
+def _projections(operands: Operands, wanted: Operands) -> list[tuple[Projection, Projection]]:
+    """Each lazy source, with its flags."""
+    pairs = zip(operands.sources, wanted.sources, strict=True)
+    return [(s, f) for s, f in pairs if isinstance(s, Projection) and isinstance(f, Projection)]
 
 
 def _as_share(gradient: jax.Array, call: Call) -> jax.Array:
@@ -259,14 +250,12 @@ def _as_share(gradient: jax.Array, call: Call) -> jax.Array:
     return vary(gradient / call.placement.size(axes), axes) if axes else gradient
 
 
-def _warn_of_a_gradient_for_each_example(
-    operands: Operands[jax.Array], wanted: Operands[bool], call: Call
-) -> None:
+def _warn_of_a_gradient_for_each_example(operands: Operands, wanted: Operands, call: Call) -> None:
     """Under `vmap`, a `custom_vjp` gives a shared kernel one gradient for each example."""
-    for head, flags in zip(operands.heads, wanted.heads, strict=True):
-        if isinstance(head, Projection) and isinstance(flags, Projection) and flags.kernel:
-            size = math.prod(head.kernel.shape) * call.dtype.itemsize
-            _vmap_probe(size)(*lax.stop_gradient((head.kernel, operands)))
+    for source, flags in _projections(operands, wanted):
+        if flags.kernel:
+            size = source.kernel.size * call.dtype.itemsize
+            _vmap_probe(size)(*lax.stop_gradient((source.kernel, operands)))
 
 
 def _vmap_probe(gradient_bytes: int) -> Callable[[jax.Array, Operands], None]:

@@ -1,253 +1,213 @@
-"""The matrix products that form a chunk's logits, and those that take their gradient back."""
+"""A source that forms its logits by matrix products."""
 
 import dataclasses
-from typing import Generic, NamedTuple, TypeVar
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 from jaxce._core.autodiff import with_derivative_of
-from jaxce._core.products import cpu_has_matrix_unit, product
+from jaxce._core.checks import AnyArray, accumulator_dtype
+from jaxce._core.products import product
+from jaxce._core.rows import keep_rows
+from jaxce._logits.chunks import Chunks
 from jaxce._logits.columns import Columns
-from jaxce._sharding.merge import Axes
-
-Leaf = TypeVar("Leaf")
-Other = TypeVar("Other")
+from jaxce._logits.sources import STATIC, RowGradient, Source, field_prefix
+from jaxce._logits.transpose import Transpose, has_float32_range
+from jaxce._sharding.loss_rules import CLASSES, FEATURES, projection_inputs
+from jaxce._sharding.merge import Axes, as_axes
+from jaxce._sharding.placement import Placement, named_axes
 
 # Each chunk rounds a narrow running sum once more, and eight leave an error of up to 0.5%. So a sum
 # is narrow only over that few chunks, and only if a wide one would be large.
 _NARROW_SUM_CHUNKS, _NARROW_SUM_ENTRIES = 8, 2**27
 
 
-class RowGradient(NamedTuple):
-    """A gradient of shape `[tokens, n]`, which is `rows` times a `scale` for each row.
-
-    `rows` is as large as the logits. Keeping the scale apart lets it multiply the `[tokens, D]`
-    operand or result of a product instead.
-    """
-
-    rows: jax.Array
-    scale: jax.Array | None = None
-
-    def times(self, factor: jax.Array | None) -> "RowGradient":
-        """The same gradient with each row multiplied by its `factor`, if there is one."""
-        if factor is None:
-            return self
-        return RowGradient(self.rows, factor if self.scale is None else self.scale * factor)
-
-    def multiplied(self) -> jax.Array:
-        return self.rows if self.scale is None else self.rows * self.scale[:, None]
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Projection(Generic[Leaf]):
+class Projection(Source):
     """The checked operands of `hidden @ kernel + (hidden @ down) @ up + bias`.
 
-    The leaves are arrays, or something about each array: its gradient, its dimensions, or a flag.
-    `dtype` and `precision` are those of the products, `storage` is the dtype to which the logits
-    are rounded, if any, and `row_axes` are the mesh axes that split the kernel's rows.
+    The last three may be None. `dtype` and `precision` are those of the products, `storage` is the
+    dtype to which the logits are rounded, if any, and `row_axes` split the kernel's rows.
     """
 
-    hidden: Leaf
-    kernel: Leaf
-    bias: Leaf | None
-    down: Leaf | None
-    up: Leaf | None
-    dtype: np.dtype = dataclasses.field(metadata={"static": True})
-    precision: lax.PrecisionLike = dataclasses.field(metadata={"static": True})
-    storage: np.dtype | None = dataclasses.field(metadata={"static": True})
-    row_axes: Axes = dataclasses.field(metadata={"static": True})
+    hidden: Any
+    kernel: Any
+    bias: Any
+    down: Any
+    up: Any
+    dtype: np.dtype = dataclasses.field(metadata=STATIC)
+    precision: lax.PrecisionLike = dataclasses.field(metadata=STATIC)
+    storage: np.dtype | None = dataclasses.field(metadata=STATIC)
+    row_axes: Axes = dataclasses.field(metadata=STATIC)
+    num_classes: int | None = dataclasses.field(default=None, metadata=STATIC)
+    is_lazy: ClassVar[bool] = True
 
-    def describe(
-        self, *, hidden: Other, matrix: Other, bias: Other, down: Other
-    ) -> "Projection[Other]":
-        """The same structure with other leaves. `matrix` stands for the kernel and for `up`."""
-        return self.with_leaves(hidden, matrix, bias, down, matrix)
-
-    def with_leaves(
-        self, hidden: Other, kernel: Other, bias: Other, down: Other, up: Other
-    ) -> "Projection[Other]":
-        static = self.dtype, self.precision, self.storage, self.row_axes
-        return Projection(hidden, kernel, bias, down, up, *static)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.hidden.shape[:-1], self.kernel.shape[1])
 
     @property
     def has_narrow_gradients(self) -> bool:
         """Whether gradients may be rounded as those of a plain bfloat16 head are."""
         return self.storage is not None and self.dtype == self.storage
 
+    def rule_inputs(self, name: str, axis: int) -> dict[str, tuple[AnyArray, P]]:
+        return projection_inputs(self.hidden, self.kernel, field_prefix(name))
 
-def cast(head: Projection[jax.Array], wide: np.dtype) -> Projection[jax.Array]:
-    """Gives the matrices the dtype of the products, and the bias that of the logits."""
-    dtypes = head.describe(hidden=head.dtype, matrix=head.dtype, bias=wide, down=head.dtype)
-    return jax.tree.map(lambda d, x: None if x is None else jnp.asarray(x, d), dtypes, head)
+    def dims(self, tokens: tuple[str, ...]) -> "Projection":
+        return self._describe(P(*tokens), P(None, CLASSES), P(CLASSES), P(), P(None, CLASSES))
 
+    def by_token(self) -> "Projection":
+        return dataclasses.replace(
+            self, hidden=True, kernel=False, bias=False, down=False, up=False
+        )
 
-def without_padding(head: Projection[jax.Array], columns: Columns) -> Projection[jax.Array]:
-    """Zeroes the matrices' padding, where 0 times NaN would reach the hidden states' gradient."""
-    kernel, up = jax.tree.map(lambda x: columns.mask(x, 0), (head.kernel, head.up))
-    return dataclasses.replace(head, kernel=kernel, up=up)
+    def placed(self, name: str, placement: Placement, num_classes: int) -> "Projection":
+        """Also replaces the `row_axes` that the caller named by those that do split the rows."""
+        prefix, mesh = field_prefix(name), placement.mesh
+        shared = {f"{prefix}hidden": self.hidden, f"{prefix}low_rank[0]": self.down}
+        placement.check_replicated(CLASSES, **shared)
+        classes = placement.manual_axes(CLASSES) + placement.split_axes(CLASSES)
+        names = {"class_axis_name": (classes, [CLASSES])}
+        named_axes(names | {f"{prefix}hidden_axis_name": (self.row_axes, [FEATURES])}, mesh)
+        is_shard = self.kernel.shape[0] != self.hidden.shape[-1]
+        manual = self.manual_rows(placement) if is_shard else ()
+        rows = Placement(mesh, manual=((FEATURES, manual),))
+        rows.check_sharded(FEATURES, f"{prefix}kernel", self.kernel)
+        auto = (axis for axis in self.row_axes if axis in mesh.auto_axes)
+        explicit = as_axes(jax.typeof(self.kernel).sharding.spec[0])
+        row_axes = placement.nontrivial((*manual, *auto, *explicit))
+        return dataclasses.replace(self, row_axes=row_axes, num_classes=num_classes)
 
+    def manual_rows(self, placement: Placement) -> Axes:
+        """Those of `row_axes` along which the caller's `shard_map` has split the kernel."""
+        return tuple(axis for axis in self.row_axes if axis in placement.mesh.manual_axes)
 
-def narrowed(head: Projection[jax.Array]) -> Projection[jax.Array]:
-    """Casts the large operands ahead of an op, if their gradients may cross devices that narrow."""
-    if not head.has_narrow_gradients:
-        return head
-    hidden, kernel = (jnp.asarray(x, head.dtype) for x in (head.hidden, head.kernel))
-    return dataclasses.replace(head, hidden=hidden, kernel=kernel)
+    def with_all_rows(self, placement: Placement) -> "Projection":
+        if not (axes := self.manual_rows(placement)):
+            return self
+        gather = functools.partial(lax.all_gather, axis_name=axes, tiled=True)
+        return dataclasses.replace(self, kernel=self.moved(gather, self.kernel))
 
+    def moved(self, move: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        """`move(x)`, which travels in the products' dtype. Its gradient comes back in its own."""
 
-@jax.named_scope("logits")
-def stored_logits(head: Projection[jax.Array], wide: np.dtype) -> jax.Array:
-    """The array that the products write. `read_logits` makes the logits of it, entry by entry."""
-    if head.has_narrow_gradients and head.up is None and head.bias is None:
-        return product(head.hidden, head.kernel, head.precision, head.dtype)
-    logits = product(head.hidden, head.kernel, head.precision, wide)
-    if head.up is not None:
-        logits += product(_bottleneck(head, wide), head.up, head.precision, wide)
-    if head.storage is None:
-        return logits
-    return lax.optimization_barrier(_biased(head, logits).astype(head.storage))
+        def in_dtype(wire: np.dtype) -> Callable[[jax.Array], jax.Array]:
+            return lambda x: move(x.astype(wire)).astype(x.dtype)
 
+        x = jnp.asarray(x)
+        narrower = min(self.dtype, x.dtype, key=lambda dtype: dtype.itemsize)
+        # A CPU can abort on a narrow sum over devices, which is what a gather's gradient is.
+        twin = lax.platform_dependent(x, cpu=in_dtype(accumulator_dtype(x.dtype)), default=move)
+        return with_derivative_of(in_dtype(narrower)(x), twin)
 
-def read_logits(head: Projection[jax.Array], stored: jax.Array, wide: np.dtype) -> jax.Array:
-    """The logits in the `wide` dtype."""
-    if head.storage is None:
-        return _biased(head, stored)
-    # The compiler is free to skip a cast to a narrow dtype and back, but not this rounding.
-    bits = jnp.finfo(head.storage)
-    return lax.reduce_precision(stored.astype(wide), bits.nexp, bits.nmant)
+    def narrowed(self) -> "Projection":
+        if not self.has_narrow_gradients:
+            return self
+        hidden, kernel = (jnp.asarray(x, self.dtype) for x in (self.hidden, self.kernel))
+        return dataclasses.replace(self, hidden=hidden, kernel=kernel)
 
+    def cast(self, wide: np.dtype) -> "Projection":
+        dtypes = self._describe(self.dtype, self.dtype, wide, self.dtype, self.dtype)
+        return jax.tree.map(jnp.asarray, self, dtypes)
 
-def row_dtype(head: Projection[jax.Array], wanted: Projection[bool], wide: np.dtype) -> np.dtype:
-    """The dtype in which to store the logits' gradient.
+    def without_padding(self, columns: Columns) -> "Projection":
+        """0 times NaN in the matrices' padding would reach the hidden states' gradient."""
+        assert self.num_classes is not None
+        columns = dataclasses.replace(columns, width=self.shape[-1], num_classes=self.num_classes)
+        kernel, up = jax.tree.map(lambda x: columns.mask(x, 0), (self.kernel, self.up))
+        return dataclasses.replace(self, kernel=kernel, up=up)
 
-    It is that of the products, unless that could underflow or the bias needs the wide values.
-    """
-    needs_wide = wanted.bias and not head.has_narrow_gradients
-    return head.dtype if _has_float32_range(head.dtype) and not needs_wide else wide
+    def into_loop(self) -> Callable[[], "Projection"]:
+        """XLA's CPU back end copies a transposed table twice on its way into a loop.
 
-
-def sum_dtype(head: Projection[jax.Array], chunks: int, wide: np.dtype) -> np.dtype:
-    """The dtype of the running sum of the kernel's gradient over this many chunks."""
-    most = _NARROW_SUM_CHUNKS if head.kernel.size >= _NARROW_SUM_ENTRIES else 1
-    return head.dtype if head.has_narrow_gradients and chunks <= most else wide
-
-
-@jax.named_scope("gradients")
-def gradients(
-    head: Projection[jax.Array],
-    d_logits: RowGradient,
-    wanted: Projection[bool],
-    wide: np.dtype,
-    chunks: int,
-) -> Projection[jax.Array | None]:
-    """The logits' transpose for one of several `chunks`, with None for what is not `wanted`."""
-    back = _Backward.of(d_logits, head, wide)
-    d_hidden = back.to_left(head.kernel) if wanted.hidden else None
-    d_kernel = back.to_right(head.hidden, sum_dtype(head, chunks, wide)) if wanted.kernel else None
-    d_bias = (
-        d_logits._replace(rows=d_logits.rows.astype(wide)).multiplied().sum(0)
-        if wanted.bias
-        else None
-    )
-    d_up = back.to_right(_bottleneck(head, wide), wide) if wanted.up else None
-    d_down = None
-    if head.down is not None and head.up is not None and (wanted.down or wanted.hidden):
-        back = _Backward.of(RowGradient(back.to_left(head.up)), head, wide)
-        d_down = back.to_right(head.hidden, wide) if wanted.down else None
-        d_hidden = None if d_hidden is None else d_hidden + back.to_left(head.down)
-    return head.with_leaves(d_hidden, d_kernel, d_bias, d_down, d_up)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Backward:
-    """The cotangent of `left @ right`, stored as `unit * scale * rows`.
-
-    `rows` has the products' dtype, `scale` has a factor for each token, and `unit` is 1 except in
-    float16. No one unit suits both a cotangent and its derivative, so float16 takes second
-    derivatives from the `unrounded` cotangent.
-    """
-
-    rows: jax.Array
-    scale: jax.Array | None
-    unit: jax.Array | int
-    unrounded: jax.Array | None
-    precision: lax.PrecisionLike
-    wide: np.dtype
-
-    @classmethod
-    def of(cls, gradient: RowGradient, head: Projection[jax.Array], wide: np.dtype) -> "_Backward":
-        rows, scale = gradient
-        unit: jax.Array | int = 1
-        unrounded = None
-        if not _has_float32_range(head.dtype):
-            # These products run in the forward pass, before the caller's loss scale is known. To
-            # keep float16 from underflowing, scale the gradient until its largest entry is near the
-            # top of the range, and undo that after the product.
-            unrounded = gradient.multiplied()
-            rows, scale = lax.stop_gradient(unrounded), None
-            largest = jnp.nanmax(jnp.abs(rows), initial=2.0**-64)
-            unit = largest / 2.0 ** (jnp.finfo(head.dtype).maxexp - 2)
-            rows /= unit
-        # Without the barrier a TPU keeps float32 logits, and redoes the softmax in each product.
-        rows = lax.optimization_barrier(rows.astype(head.dtype))
-        return cls(rows, scale, unit, unrounded, head.precision, wide)
-
-    def to_left(self, right: jax.Array) -> jax.Array:
-        result = self._product(self.rows, right, self.wide, axis=1)
-        result = self.unit * RowGradient(result, self.scale).multiplied()
-        if self.unrounded is None:
-            return result
-        return self._with_wide_derivative(result, self.unrounded, right.T)
-
-    def to_right(self, left: jax.Array, dtype: np.dtype) -> jax.Array:
-        scaled = RowGradient(left.astype(self.wide), self.scale).multiplied().astype(left.dtype)
-        # Both a CPU and a TPU multiply faster once the transpose is stored.
-        transposed = lax.optimization_barrier(scaled.T)
-        result = self.unit * self._product(transposed, self.rows, dtype, axis=0)
-        if self.unrounded is None:
-            return result
-        return self._with_wide_derivative(result, left.T, self.unrounded)
-
-    def _product(self, a: jax.Array, b: jax.Array, dtype: np.dtype, axis: int) -> jax.Array:
-        """`product`, in whichever dtype a CPU multiplies bfloat16 numbers faster.
-
-        It takes an `axis`, since a CPU would convert a transposed operand to float32 regardless.
+        If it is also reshaped, it is copied once. The barrier keeps the reshapes from cancelling.
         """
+        reshaped = self.kernel[None]
 
-        def narrow(a: jax.Array, b: jax.Array) -> jax.Array:
-            return product(a, b, self.precision, dtype, axis)
+        def inside() -> Projection:
+            x = lax.platform_dependent(reshaped, cpu=lax.optimization_barrier, default=lambda x: x)
+            return dataclasses.replace(self, kernel=x[0])
 
-        def widened(a: jax.Array, b: jax.Array) -> jax.Array:
-            # The barrier keeps the wide copy of the kernel from outliving its product.
-            a, b = (x.astype(self.wide) for x in lax.optimization_barrier((a, b)))
-            return product(a, b, self.precision, self.wide, axis).astype(dtype)
+        return inside
 
-        def in_order(a: jax.Array, b: jax.Array) -> jax.Array:
-            # Only a reshape makes a CPU store a transposed `a` row by row.
-            return narrow(lax.optimization_barrier(a.ravel()).reshape(a.shape), b)
+    @jax.named_scope("logits")
+    def stored(self, kept: jax.Array | None, wide: np.dtype) -> jax.Array:
+        hidden = self.hidden if kept is None else keep_rows(kept, self.hidden)
+        if self.has_narrow_gradients and self.up is None and self.bias is None:
+            return product(hidden, self.kernel, self.precision, self.dtype)
+        logits = product(hidden, self.kernel, self.precision, wide)
+        if self.up is not None:
+            logits += product(self._bottleneck(hidden, wide), self.up, self.precision, wide)
+        if self.storage is None:
+            return logits
+        return lax.optimization_barrier(self._biased(logits).astype(self.storage))
 
-        if a.dtype != jnp.bfloat16:
-            return narrow(a, b)
-        cpu = in_order if cpu_has_matrix_unit() else widened
-        return lax.platform_dependent(a, b, cpu=cpu, default=narrow)
+    def read(self, stored: jax.Array, kept: jax.Array | None, wide: np.dtype) -> jax.Array:
+        if self.storage is None:
+            logits = self._biased(stored)
+        else:  # The compiler is free to skip a cast to a narrow dtype and back, but not this.
+            bits = jnp.finfo(self.storage)
+            logits = lax.reduce_precision(stored.astype(wide), bits.nexp, bits.nmant)
+        return logits if self.bias is None or kept is None else keep_rows(kept, logits)
 
-    def _with_wide_derivative(self, result: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-        twin = product(a.astype(self.wide), b.astype(self.wide), self.precision, self.wide)
-        return with_derivative_of(result, twin)
+    def row_dtype(self, wanted: Any, wide: np.dtype) -> np.dtype:
+        """The dtype in which to store the logits' gradient.
 
+        It is that of the products, unless that could underflow or the bias needs the wide values.
+        """
+        needs_wide = wanted.bias and not self.has_narrow_gradients
+        return self.dtype if has_float32_range(self.dtype) and not needs_wide else wide
 
-def _biased(head: Projection[jax.Array], logits: jax.Array) -> jax.Array:
-    return logits if head.bias is None else logits + lax.broadcast_to_rank(head.bias, logits.ndim)
+    def gradient_dtypes(self, wide: np.dtype, chunks: Chunks, unscaled: bool) -> "Projection":
+        # Rounding the hidden states' gradient gains nothing in one chunk or on a CPU. And if it is
+        # unscaled, it would be rounded twice.
+        may_round = self.has_narrow_gradients or (self.dtype == jnp.bfloat16 and not unscaled)
+        hidden = self.dtype if may_round and chunks.count > 1 and not chunks.on_cpu else wide
+        return self._describe(hidden, self._sum_dtype(chunks.count, wide), wide, wide, wide)
 
+    @jax.named_scope("gradients")
+    def gradients(
+        self, d_logits: RowGradient, wanted: Any, kept: jax.Array, wide: np.dtype, chunks: int
+    ) -> "Projection":
+        hidden = keep_rows(kept, self.hidden)
+        back = Transpose.of(d_logits, self.dtype, self.precision, wide)
+        d_hidden = back.to_left(self.kernel) if wanted.hidden else None
+        d_kernel = back.to_right(hidden, self._sum_dtype(chunks, wide)) if wanted.kernel else None
+        d_bias = d_logits.multiplied(wide).sum(0) if wanted.bias else None
+        d_up = back.to_right(self._bottleneck(hidden, wide), wide) if wanted.up else None
+        d_down = None
+        if self.up is not None and (wanted.down or wanted.hidden):
+            back = Transpose.of(
+                RowGradient(back.to_left(self.up)), self.dtype, self.precision, wide
+            )
+            d_down = back.to_right(hidden, wide) if wanted.down else None
+            d_hidden = None if d_hidden is None else d_hidden + back.to_left(self.down)
+        return self._describe(d_hidden, d_kernel, d_bias, d_down, d_up)
 
-def _bottleneck(head: Projection[jax.Array], wide: np.dtype) -> jax.Array:
-    """`hidden @ down`, in the dtype in which it enters the next product."""
-    return product(head.hidden, head.down, head.precision, wide).astype(head.dtype)
+    def _describe(self, hidden: Any, kernel: Any, bias: Any, down: Any, up: Any) -> "Projection":
+        """The same structure with other leaves."""
+        bias = None if self.bias is None else bias
+        down, up = (None, None) if self.up is None else (down, up)
+        return dataclasses.replace(self, hidden=hidden, kernel=kernel, bias=bias, down=down, up=up)
 
+    def _sum_dtype(self, chunks: int, wide: np.dtype) -> np.dtype:
+        """The dtype of the running sum of the kernel's gradient over this many chunks."""
+        most = _NARROW_SUM_CHUNKS if self.kernel.size >= _NARROW_SUM_ENTRIES else 1
+        return self.dtype if self.has_narrow_gradients and chunks <= most else wide
 
-def _has_float32_range(dtype: np.dtype) -> bool:
-    return jnp.finfo(dtype).minexp <= jnp.finfo(jnp.float32).minexp
+    def _biased(self, logits: jax.Array) -> jax.Array:
+        if self.bias is None:
+            return logits
+        return logits + lax.broadcast_to_rank(self.bias, logits.ndim)
+
+    def _bottleneck(self, hidden: jax.Array, wide: np.dtype) -> jax.Array:
+        """`hidden @ down`, in the dtype in which it enters the next product."""
+        return product(hidden, self.down, self.precision, wide).astype(self.dtype)

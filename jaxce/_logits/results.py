@@ -29,16 +29,19 @@ def result_dims(names: Iterable[str], call: Call) -> dict[str, P]:
     return dims | {"value": P() if call.reduced else tokens}
 
 
-def finish(results: Results, kept: jax.Array, call: Call) -> Results:
-    """Clears the ignored tokens, and sums the value over all devices if the call is reduced."""
+def finish(results: Results, kept: jax.Array, call: Call, integer: int = NO_CLASS) -> Results:
+    """Clears the ignored tokens, and sums the value over all devices if the call is reduced.
+
+    An ignored token's floating results are 0, and its others are `integer`.
+    """
     results = {
-        name: x if name == "softmax" else keep_rows(kept, x, 0 if is_floating(x) else NO_CLASS)
+        name: x if name == "softmax" else keep_rows(kept, x, 0 if is_floating(x) else integer)
         for name, x in results.items()
     }
     # Under `vmap`, a `custom_vjp` counts the cotangent of a result that is not batched once for
     # each example. So each result goes through `where(f(results), x, x)`, which the compiler
     # removes, but which makes it batched whenever another one is.
-    signs = [(x > 0).any(range(kept.ndim, x.ndim)) for n, x in results.items() if n != "softmax"]
+    signs = [(x != 0).any(range(kept.ndim, x.ndim)) for n, x in results.items() if n != "softmax"]
     either = functools.reduce(jnp.logical_or, signs)
     tied = {name: keep_rows(either, x, x) for name, x in results.items()}
     return tied | {"value": psum(tied["value"].sum(), call.batch_axes)} if call.reduced else tied

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from jaxce._core.autodiff import with_derivative_of
+from jaxce._logits.arguments import nan_if_out_of_range
 from jaxce._logits.columns import NO_CLASS, Columns, Peak
 from jaxce._logits.shaping import apply_cap, apply_temperature, floored
-from jaxce._logits.targets import nan_if_out_of_range
 from jaxce._sharding.varying import psum
 
 _GROUP = 128

@@ -1,30 +1,46 @@
 """Distillation: a divergence between two heads' distributions, and perhaps a hard loss."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable
 from typing import Any, Unpack, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxce._core.autodiff import with_derivative_of
-from jaxce._core.checks import ArrayLike, as_choice, as_implementation, as_indices
+from jaxce._core.checks import (
+    AnyArray,
+    ArrayLike,
+    as_choice,
+)
+from jaxce._logits import reference
+from jaxce._logits.arguments import (
+    Arguments,
+    Kind,
+)
 from jaxce._logits.call import Call
-from jaxce._logits.columns import Columns
-from jaxce._logits.heads import Head
-from jaxce._logits.loop import Op
+from jaxce._logits.extras import ROW_EXTRAS, Extras
+from jaxce._logits.lazy import LazyLogits
+from jaxce._logits.op import Op, TokenChunk
+from jaxce._logits.options import (
+    Option,
+    ids_option,
+    number_option,
+    scalar,
+    soft_cap_option,
+    temperature_option,
+)
 from jaxce._logits.results import Results
+from jaxce._logits.run import run
 from jaxce._logits.shaping import floored
 from jaxce._logits.softmax import Softmax
-from jaxce._logits.targets import Arguments, prepare
-from jaxce._ops import reference
-from jaxce._ops.arguments import check_arguments
-from jaxce._ops.calls import check_logits, place_call, rule_of, warn_if_left_to_compiler
-from jaxce._ops.cross_entropy import weigh
-from jaxce._ops.extras import ROW_EXTRAS, Extras, Returned, loss_over_chunks, per_token_extras
-from jaxce._ops.lazy import LazyLogits
-from jaxce._ops.options import check_extras
-from jaxce._ops.signatures import DistillationOptions, NoExtras, SomeExtras
+from jaxce._ops.signatures import (
+    DistillationOptions,
+    NoExtras,
+    SomeExtras,
+)
 from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName
 
 
@@ -115,85 +131,112 @@ def distillation_loss(
       >>> print(f"{jaxce.distillation_loss(student, teacher):.4f}")  # log(5 / 3)
       0.5108
     """
-    divergence = as_choice("divergence", divergence, ("kl", "reverse_kl", "jsd"))
-    logits = check_logits("student", student), check_logits("teacher", teacher)
-    label_array = None if labels is None else as_indices("labels", labels)
-    options = {
-        "beta": beta,
-        "soft_weight": soft_weight,
-        "hard_weight": hard_weight,
-        "teacher_soft_cap": teacher_soft_cap,
-        "weights": weights,
-        "mask": mask,
-        "soft_cap": soft_cap,
-        "temperature": temperature,
-    }
-    for name in ("beta", "soft_weight", "hard_weight"):
-        if options[name] is None:
+    for name, value in (("beta", beta), ("soft_weight", soft_weight), ("hard_weight", hard_weight)):
+        if value is None:
             raise TypeError(f"{name} must be a number, got None. For its default, leave it out.")
-    call = place_call(
-        rule_of(*logits, labels=label_array),
-        *logits,
-        num_classes=num_classes,
+    options = [
+        ids_option("labels", labels, Kind.LABEL, ignore_index),
+        Option("beta", beta, Kind.NUMBER, functools.partial(_check_beta, beta)),
+        number_option("soft_weight", soft_weight, "real", lambda _: True, neutral=0),
+        number_option("hard_weight", hard_weight, "real", lambda _: True, neutral=0),
+        soft_cap_option(teacher_soft_cap, "teacher_soft_cap"),
+        soft_cap_option(soft_cap),
+        temperature_option(temperature),
+    ]
+    return run(
+        _Distillation(as_choice("divergence", divergence, ("kl", "reverse_kl", "jsd"))),
+        {"student": student, "teacher": teacher},
+        options,
+        mask=mask,
+        weights=weights,
         reduction=reduction,
-        extras=check_extras(extras, ("divergence", "cross_entropy", "total_weight", *ROW_EXTRAS)),
+        num_classes=num_classes,
+        extras=extras,
         chunk_size=chunk_size,
-        ignore_index=ignore_index,
+        implementation=implementation,
         class_axis_name=class_axis_name,
         batch_axis_name=batch_axis_name,
         mesh=mesh,
-        others=options,
     )
-    arguments = check_arguments(call, options, labels=label_array, ignore_index=ignore_index)
-    if labels is None and ("hard_weight" in arguments or "cross_entropy" in call.extras):
-        raise ValueError(
-            'labels are needed for the "cross_entropy" extra, and for a hard_weight that is not a '
-            "concrete 0. Pass them as the third argument."
+
+
+def _check_beta(value: ArrayLike, call: Call) -> AnyArray:
+    expected = 'strictly between 0 and 1 (for those limits, pass divergence="kl" or "reverse_kl")'
+    beta = scalar("beta", value, expected, lambda x: 0 < x < 1 and 0 < call.dtype.type(x) < 1)
+    if isinstance(beta, np.ndarray):
+        return beta
+    return jnp.where((beta > 0) & (beta < 1), beta, jnp.nan)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Distillation(Op):
+    divergence: str
+    extras = ("divergence", "cross_entropy", "total_weight", *ROW_EXTRAS)
+
+    def check(self, arguments: Arguments, call: Call) -> None:
+        given = arguments.given
+        if "labels" not in given and ("hard_weight" in given or "cross_entropy" in call.extras):
+            raise ValueError(
+                'labels are needed for the "cross_entropy" extra, and for a hard_weight that is '
+                "not a concrete 0. Pass them as the third argument."
+            )
+
+    def cpu_footprint(self) -> int:
+        return 4 if self.divergence == "jsd" else 2
+
+    def formula(self, chunk: TokenChunk) -> Results:
+        columns, (student, teacher), given, _, extras = chunk
+        cap, temperature = given.get("soft_cap"), given.get("temperature")
+        q = Softmax.of(columns, student, cap, temperature, extras)
+        results = q.extras(extras)
+        # The compiler removes whichever of the two terms goes unused.
+        p = Softmax.of(columns, teacher, given.get("teacher_soft_cap"), temperature)
+        if self.divergence == "jsd":
+            terms = _jensen_shannon(floored(p.log_probs), floored(q.log_probs), given["beta"])
+            results["divergence"] = columns.sum(terms)
+        else:
+            results["divergence"] = _kl(p, q) if self.divergence == "kl" else _kl(q, p)
+        if "labels" in given:
+            untempered = q if temperature is None else Softmax.of(columns, student, cap, None)
+            results["cross_entropy"] = -untempered.log_probs_at(given["labels"][..., None])[..., 0]
+
+        loss = jnp.zeros_like(results["divergence"])
+        for weight, term in (("soft_weight", "divergence"), ("hard_weight", "cross_entropy")):
+            if weight in given:
+                loss += given[weight] * results[term]
+        return {"value": loss} | {name: results[name] for name in extras}
+
+    def reference(self, whole: reference.Whole) -> Any:
+        given, student = whole.given, whole.logits()
+        x = whole.shaped(student, given.get("soft_cap"), given.get("temperature"))
+        log_q = jax.nn.log_softmax(x)
+        log_p = jax.nn.log_softmax(
+            whole.shaped(whole.logits(1), given.get("teacher_soft_cap"), given.get("temperature"))
         )
-    heads = tuple(given.head for given in logits)
-    if as_implementation(implementation) == "reference":
-        return reference.distillation_loss(heads, arguments, call, divergence)
-    warn_if_left_to_compiler(call, class_axis_name, batch_axis_name, *logits)
-    return _distillation_loss(heads, arguments, call, divergence)
 
+        def kl(log_a: jax.Array, log_b: jax.Array) -> jax.Array:
+            a = reference.exp_or_zero(log_a)
+            return jnp.sum(a * jnp.where(a == 0, 0, log_a - log_b), -1)
 
-@functools.partial(jax.jit, static_argnames=("call", "divergence"))
-def _distillation_loss(
-    heads: tuple[Head, Head], arguments: Arguments, call: Call, divergence: str
-) -> Returned:
-    targets, extras = prepare(arguments, call), per_token_extras(call)
-    formula = functools.partial(_formula, divergence, extras)
-    op = Op(formula, extras, cpu_footprint=4 if divergence == "jsd" else 2)
-    return loss_over_chunks(op, heads, targets, call)
-
-
-def _formula(
-    divergence: str,
-    extras: frozenset[str],
-    columns: Columns,
-    student: jax.Array,
-    teacher: jax.Array,
-    **given: jax.Array,
-) -> Results:
-    cap, temperature = given.get("soft_cap"), given.get("temperature")
-    q = Softmax.of(columns, student, cap, temperature, extras)
-    results = q.extras(extras)
-    # The compiler removes whichever of the two terms goes unused.
-    p = Softmax.of(columns, teacher, given.get("teacher_soft_cap"), temperature)
-    if divergence == "jsd":
-        terms = _jensen_shannon(floored(p.log_probs), floored(q.log_probs), given["beta"])
-        results["divergence"] = columns.sum(terms)
-    else:
-        results["divergence"] = _kl(p, q) if divergence == "kl" else _kl(q, p)
-    if "labels" in given:
-        untempered = q if temperature is None else Softmax.of(columns, student, cap, None)
-        results["cross_entropy"] = -untempered.log_probs_at(given["labels"][..., None])[..., 0]
-
-    loss = jnp.zeros_like(results["divergence"])
-    for weight, term in (("soft_weight", "divergence"), ("hard_weight", "cross_entropy")):
-        if weight in given:
-            loss += given[weight] * results[term]
-    return {"value": weigh(loss, given)} | {name: results[name] for name in extras}
+        extras = reference.row_extras(x)
+        if self.divergence == "jsd":
+            beta = given["beta"]
+            log_p, log_q = (jnp.where(y < -1e4, -1e4, y) for y in (log_p, log_q))
+            log_m = jnp.logaddexp(jnp.log(beta) + log_p, jnp.log1p(-beta) + log_q)
+            extras["divergence"] = beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+        else:
+            extras["divergence"] = kl(log_p, log_q) if self.divergence == "kl" else kl(log_q, log_p)
+        if "labels" in given:
+            untempered = whole.shaped(student, given.get("soft_cap"), None)
+            extras["cross_entropy"] = -reference.log_probs_at(
+                untempered, given["labels"][..., None]
+            )[..., 0]
+        loss = jnp.zeros_like(extras["divergence"])
+        if "soft_weight" in given:
+            loss += given["soft_weight"] * extras["divergence"]
+        if "hard_weight" in given:
+            loss += given["hard_weight"] * extras["cross_entropy"]
+        return whole.loss(loss, extras)
 
 
 def _kl(p: Softmax, q: Softmax) -> jax.Array:

@@ -7,10 +7,10 @@ import jax
 from jax import lax
 
 from jaxce._core.checks import ArrayLike
-from jaxce._ops.extras import Extras
-from jaxce._ops.lazy import LazyLogits
+from jaxce._logits.extras import Extras
+from jaxce._logits.lazy import LazyLogits
+from jaxce._ops.cross_entropy import softmax_cross_entropy
 from jaxce._ops.signatures import LinearOptions, NoExtras, SomeExtras
-from jaxce._ops.softmax import softmax_cross_entropy
 from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName
 
 

@@ -1,31 +1,32 @@
 """Cross-entropy on probabilities."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxce._core.checks import ArrayLike, as_floating, as_indices
+from jaxce._core.checks import (
+    ArrayLike,
+    as_floating,
+)
 from jaxce._core.rows import keep_rows
-from jaxce._logits.call import Call
-from jaxce._logits.heads import fit, head_dims
-from jaxce._logits.pullback import Tree, value_and_gradients
-from jaxce._logits.results import Cotangents, Results, finish, result_dims
-from jaxce._logits.targets import (
+from jaxce._logits.arguments import (
     Arguments,
-    ScoresAndTargets,
-    Targets,
+    Kind,
     blanked,
     columns_of,
-    prepare,
-    target_dims,
+    weigh,
 )
-from jaxce._ops.arguments import check_arguments
-from jaxce._ops.calls import check_logits, place_call
-from jaxce._ops.cross_entropy import weigh
-from jaxce._ops.extras import loss_of
-from jaxce._sharding import loss_rules
+from jaxce._logits.call import Call
+from jaxce._logits.op import Op, Passes
+from jaxce._logits.pullback import Tree, overlay, value_and_gradients
+from jaxce._logits.results import Cotangents, Results, finish, result_dims
+from jaxce._logits.run import run
+from jaxce._logits.sources import LogitArray, Source
+from jaxce._ops.cross_entropy import hard_or_soft_labels
+from jaxce._ops.whole_logits import Scored
 from jaxce._sharding.launch import launch_with_vjp
 from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName
 from jaxce._sharding.varying import psum
@@ -67,91 +68,98 @@ def probability_cross_entropy(
       >>> print(f"{jaxce.probability_cross_entropy([1e-20, 1.0], 0):.4f}")
       46.0517
     """
-    given = check_logits("probs", as_floating("probs", probs))
-    label_array, options = as_indices("labels", labels), {"weights": weights, "mask": mask}
-    call = place_call(
-        loss_rules.cross_entropy(given.head, label_array, -1, "probs"),
-        given,
-        num_classes=num_classes,
+    probs = as_floating("probs", probs)
+    return run(
+        _ProbabilityCrossEntropy(),
+        {"probs": probs},
+        [hard_or_soft_labels(probs, labels, ignore_index, -1, "probs")],
+        mask=mask,
+        weights=weights,
         reduction=reduction,
+        num_classes=num_classes,
         class_axis_name=class_axis_name,
         batch_axis_name=batch_axis_name,
         mesh=mesh,
-        others=options,
     )
-    arguments = check_arguments(call, options, labels=label_array, ignore_index=ignore_index)
-    return _probability_cross_entropy(given.head, arguments, call)
 
 
-@functools.partial(jax.jit, static_argnames="call")
-def _probability_cross_entropy(probs: jax.Array, arguments: Arguments, call: Call) -> jax.Array:
-    targets = prepare(arguments, call)
-    dims = target_dims(targets, call)
-    results = launch_with_vjp(
+@dataclasses.dataclass(frozen=True)
+class _ProbabilityCrossEntropy(Op):
+    def own_passes(self) -> Passes:
+        return _passes
+
+
+def _passes(source: Source, arguments: Arguments[jax.Array], call: Call) -> Results:
+    assert isinstance(source, LogitArray)
+    dims, is_soft = arguments.dims(call), "soft_labels" in arguments.given
+    return launch_with_vjp(
         call.placement,
         functools.partial(_forward, call),
-        functools.partial(_backward, call, probs.dtype),
-        (fit(probs, call), targets),
-        in_dims=(head_dims(probs, call), dims),
+        functools.partial(_backward, call, source.logits.dtype),
+        (call.pad_tokens(jnp.asarray(source.logits)), arguments),
+        in_dims=(Kind.LOGIT.dims(call.token_dims), dims),
         out_dims=result_dims((), call),
         saved_dims=dims.kept,
-        reread=lambda operands: operands if operands[1].per_logit else (None, operands[1]),
+        reread=lambda operands: operands if is_soft else (None, operands[1]),
     )
-    return loss_of(results, targets, call)
 
 
-def _forward(call: Call, operands: ScoresAndTargets, _: object) -> tuple[Results, jax.Array]:
+def _forward(call: Call, operands: Scored, _: object) -> tuple[Results, jax.Array]:
     """Saves each token's matched probability, or its loss if the labels are soft."""
-    probs, targets = operands
-    if targets.per_logit:
+    probs, arguments = operands
+    if "soft_labels" in arguments.given:
         here = _soft_loss(call, operands)
     else:
-        ids = targets.per_token["labels"][..., None]
-        here = columns_of(targets, call).take_here(probs, ids)[..., 0].astype(call.dtype)
+        ids = arguments.given["labels"][..., None]
+        here = columns_of(arguments, call).take_here(probs, ids)[..., 0].astype(call.dtype)
     saved = psum(here, call.class_axes)
-    return _finish(call, (saved, targets)), saved
+    return _finish(call, (saved, arguments)), saved
 
 
 def _backward(
     call: Call,
     dtype: np.dtype,
-    operands: ScoresAndTargets,
-    wanted: tuple[bool, Targets[bool]],
+    operands: Scored,
+    wanted: tuple[bool, Arguments[bool]],
     saved: jax.Array,
     cotangents: Cotangents,
-) -> tuple[jax.Array | None, Targets]:
-    probs, targets = operands
-    _, (d_saved, d_targets) = value_and_gradients(
-        functools.partial(_finish, call), (saved, targets), (True, wanted[1]), cotangents
+) -> tuple[jax.Array | None, Arguments]:
+    probs, arguments = operands
+    _, (d_saved, d_arguments) = value_and_gradients(
+        functools.partial(_finish, call), (saved, arguments), (True, wanted[1]), cotangents
     )
-    if not targets.per_logit:
-        columns = columns_of(targets, call)
+    if "soft_labels" not in arguments.given:
+        columns = columns_of(arguments, call)
         d_row = jnp.broadcast_to(d_saved[..., None], (*d_saved.shape, columns.width))
-        is_label = columns.ids(d_row.ndim) == targets.per_token["labels"][..., None]
+        is_label = columns.ids(d_row.ndim) == arguments.given["labels"][..., None]
         # A label that is out of range matches no column, but its NaN must still show.
         d_probs = columns.mask(jnp.where(is_label | jnp.isnan(d_row), d_row, 0), 0)
-        return _clamp(d_probs, dtype), d_targets
-    labels = targets.per_logit["soft_labels"]
-    wide = targets._replace(per_logit={"soft_labels": labels.astype(call.dtype)})
+        return _clamp(d_probs, dtype), d_arguments
+    narrow = arguments.given["soft_labels"].dtype
+    wide = arguments.map(lambda kind, x: x.astype(call.dtype) if kind is Kind.LOGIT else x)
     _, (d_probs, through) = value_and_gradients(
         functools.partial(_soft_loss, call), (probs.astype(call.dtype), wide), wanted, d_saved
     )
-    d_probs, d_labels = _clamp(d_probs, dtype), _clamp(through.per_logit, labels.dtype)
-    return d_probs, d_targets._replace(per_logit=d_labels)
+    d_labels = through.map(lambda kind, x: _clamp(x, narrow) if kind is Kind.LOGIT else None)
+    return _clamp(d_probs, dtype), overlay(d_arguments, d_labels)
 
 
-def _soft_loss(call: Call, operands: ScoresAndTargets) -> jax.Array:
-    probs, targets = operands
-    columns = columns_of(targets, call)
-    t = columns.mask(blanked(targets).per_logit["soft_labels"].astype(call.dtype), 0)
-    p = columns.mask(keep_rows(targets.kept, probs.astype(call.dtype), 1), 1)
+def _soft_loss(call: Call, operands: Scored) -> jax.Array:
+    probs, arguments = operands
+    columns = columns_of(arguments, call)
+    t = columns.mask(blanked(arguments)["soft_labels"].astype(call.dtype), 0)
+    p = columns.mask(keep_rows(arguments.kept, probs.astype(call.dtype), 1), 1)
     return jnp.sum(t * _negative_log(p), -1)
 
 
-def _finish(call: Call, operands: ScoresAndTargets) -> Results:
-    saved, targets = operands
-    loss = saved if targets.per_logit else _negative_log(keep_rows(targets.kept, saved, 1))
-    return finish({"value": weigh(loss, blanked(targets).per_token)}, targets.kept, call)
+def _finish(call: Call, operands: Scored) -> Results:
+    saved, arguments = operands
+    loss = (
+        saved
+        if "soft_labels" in arguments.given
+        else _negative_log(keep_rows(arguments.kept, saved, 1))
+    )
+    return finish({"value": weigh(loss, arguments)}, arguments.kept, call)
 
 
 def _clamp(gradients: Tree, dtype: np.dtype) -> Tree:

@@ -8,9 +8,10 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxce._core.checks import ArrayLike, accumulator_dtype, as_array, is_floating
+from jaxce._logits.arguments import local_columns
 from jaxce._logits.columns import Columns
-from jaxce._logits.targets import local_columns
-from jaxce._ops.options import axis_names, check_classes, class_lengths, fraction
+from jaxce._logits.options import fraction
+from jaxce._logits.widths import axis_names, check_classes, class_lengths
 from jaxce._sharding import elementwise_rules
 from jaxce._sharding.launch import launch
 from jaxce._sharding.loss_rules import CLASSES, token_dims

@@ -4,6 +4,8 @@ Operands and results are pytrees of arrays, in which None stands for one that is
 `dims` are pytree prefixes with a `Dims` at each leaf.
 """
 
+import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxce._core.autodiff import flags_as_residuals, flags_from_residuals
-from jaxce._sharding.merge import Dims, Splits, to_spec
+from jaxce._sharding.merge import Dims, Splits, as_axes, to_spec
 from jaxce._sharding.placement import Placement
 from jaxce._sharding.varying import sum_to, varying
 
@@ -132,13 +134,47 @@ def distribute(placement: Placement, tree: Any, dims: Any) -> Any:
 
 
 def constrain(placement: Placement, array: jax.Array, dims: Dims) -> jax.Array:
-    """Tells the compiler to split `array` over the Auto axes of its `dims`, and leaves the rest."""
-    auto = placement.mesh.auto_axes
-    splits = [tuple(a for a in placement.split_axes(dim) if a in auto) for dim in dims]
-    if not any(splits):
+    """Tells the compiler to split `array` over the Auto axes of its `dims`."""
+    context = jax.sharding.get_abstract_mesh()
+    mesh = placement.mesh if context.empty else context
+    named = (placement.split_axes(dim) + placement.hinted_axes(dim) for dim in dims)
+    splits = [tuple(axis for axis in axes if axis in mesh.auto_axes) for axes in named]
+    if not any(splits) and not placement.hinted:
         return array
-    spec = PartitionSpec(*(axes or PartitionSpec.UNCONSTRAINED for axes in splits))
-    return jax.lax.with_sharding_constraint(array, NamedSharding(placement.mesh, spec))
+    unnamed = PartitionSpec.UNCONSTRAINED if placement.left_to_compiler else None
+    spec = PartitionSpec(
+        *(axes or (dim and unnamed) for axes, dim in zip(splits, dims, strict=True))
+    )
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+
+
+def on_auto_axes(
+    placement: Placement, function: Callable[..., Any], operands: tuple, out_dims: Any
+) -> Any:
+    """`function(placement, *operands)`, with the Explicit axes that it uses turned Auto."""
+    specs = [jax.typeof(x).sharding.spec for x in jax.tree.leaves(operands)]
+    used = {axis for spec in specs for entry in spec for axis in as_axes(entry)}
+    used.update(placement.split_axes(*dict(placement.split)))
+    axes = tuple(axis for axis in placement.mesh.explicit_axes if axis in used)
+    if not axes:
+        return function(placement, *operands)
+
+    def inside(*operands: Any) -> Any:
+        mesh = jax.sharding.get_abstract_mesh()
+        return function(dataclasses.replace(placement, mesh=mesh), *operands)
+
+    typed = {dim: tuple(a for a in own if a in axes) for dim, own in placement.split}
+    out_specs = jax.tree.map(lambda dims: to_spec(dims, typed), out_dims)
+    with on_mesh(placement):
+        return jax.sharding.auto_axes(inside, axes=axes, out_sharding=out_specs)(*operands)
+
+
+def on_mesh(placement: Placement) -> contextlib.AbstractContextManager[object]:
+    """A context in which new arrays lie on the operands' mesh, even without `jax.set_mesh`."""
+    mesh = placement.mesh
+    if not mesh.explicit_axes:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
 def gather(placement: Placement, tree: Any) -> Any:

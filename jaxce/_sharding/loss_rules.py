@@ -74,14 +74,14 @@ def projection_inputs(hidden: Any, kernel: Any, prefix: str = "") -> dict[str, t
     }
 
 
-def class_id_dims(name: str, shape: tuple[int, ...], labels: Any) -> P:
-    """The dimensions of `labels`, which must be class ids for logits of `shape`, classes last."""
+def class_id_dims(name: str, shape: tuple[int, ...], labels: Any, axis: int = -1) -> P:
+    """The dimensions of `labels`, which must be class ids for logits of `shape`."""
     if is_floating(labels) or labels.dtype == bool:
         raise TypeError(
             f"labels must be integer class ids, got dtype {labels.dtype}. Cast ids with "
             ".astype(int); soft labels need softmax_cross_entropy on an array of logits."
         )
-    return _hard_label_dims(name, shape, labels, len(shape) - 1)
+    return _hard_label_dims(name, shape, labels, axis % len(shape))
 
 
 def cross_entropy_rule(logits: Any, labels: Any, *, axis: int = -1) -> Layout:

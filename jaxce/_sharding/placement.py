@@ -15,7 +15,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxce._sharding.merge import Axes, Dims, Rule, as_axes, describe, first_claims, merge
-from jaxce._sharding.varying import varying
+from jaxce._sharding.varying import vary, varying
 
 AxisName: TypeAlias = str | tuple[str, ...] | None
 BatchAxisName: TypeAlias = AxisName | PartitionSpec
@@ -30,11 +30,13 @@ class Placement:
       mesh: The mesh, which is empty if there is none.
       split: The axes over which the launcher splits each dimension.
       manual: The axes over which the caller's `shard_map` has split it already.
+      hinted: The Auto axes over which the compiler is asked to split it in per-shard code.
     """
 
     mesh: AnyMesh
     split: tuple[tuple[str, Axes], ...] = ()
     manual: tuple[tuple[str, Axes], ...] = ()
+    hinted: tuple[tuple[str, Axes], ...] = ()
 
     def split_axes(self, *dims: str) -> Axes:
         """The axes over which the launcher splits `dims`."""
@@ -43,6 +45,10 @@ class Placement:
     def manual_axes(self, *dims: str) -> Axes:
         """The axes over which `dims` arrived as local shards."""
         return tuple(axis for dim in dims for axis in dict(self.manual).get(dim, ()))
+
+    def hinted_axes(self, *dims: str) -> Axes:
+        """The axes over which the compiler splits `dims` in per-shard code."""
+        return tuple(axis for dim in dims for axis in dict(self.hinted).get(dim, ()))
 
     def axes(self, *dims: str) -> Axes:
         """The axes that a collective over `dims` covers in per-shard code."""
@@ -67,7 +73,7 @@ class Placement:
     @property
     def left_to_compiler(self) -> Axes:
         """The Auto axes of several devices that no dimension uses."""
-        used = self.split_axes(*dict(self.split))
+        used = self.split_axes(*dict(self.split)) + self.hinted_axes(*dict(self.hinted))
         return self.nontrivial(tuple(a for a in self.mesh.auto_axes if a not in used))
 
     def moved(self, axes: Axes, dim: str) -> "Placement":
@@ -96,11 +102,23 @@ class Placement:
         shards = self.shards(dim)
         return self.offset(dim, length) + jnp.arange(shards, dtype=jnp.int32) * (length // shards)
 
-    def pad(self, array: jax.Array, dims: Dims) -> jax.Array:
-        """Appends zeros to each dimension that its mesh axes do not divide."""
-        widths = [(0, -n % self.shards(dim)) for n, dim in zip(array.shape, dims, strict=False)]
-        widths += [(0, 0)] * (array.ndim - len(widths))
-        return jnp.pad(array, widths) if any(after for _, after in widths) else array
+    def left_to(self, dim: str) -> "Placement":
+        """The placement in which per-shard code holds `dim` whole, and the compiler splits it."""
+        split = tuple(entry for entry in self.split if entry[0] != dim)
+        return dataclasses.replace(self, split=split, hinted=((dim, self.split_axes(dim)),))
+
+    def pad(self, array: jax.Array, dims: Dims, nonempty: bool = False) -> jax.Array:
+        """Appends zeros to each dimension that its mesh axes do not divide.
+
+        With `nonempty`, an empty one gets an entry for each device, since JAX 0.10 forgets over
+        which axes an empty array varies.
+        """
+        sizes = zip(array.shape, map(self.shards, dims), strict=False)
+        widths = [(0, m if nonempty and n == 0 else -n % m) for n, m in sizes]
+        if not any(after for _, after in widths):
+            return array
+        padded = jnp.pad(array, widths + [(0, 0)] * (array.ndim - len(widths)))
+        return vary(padded, varying(array).union(self.manual_axes(*dims) if nonempty else ()))
 
     def check_divides(self, name: str, dim: str, length: int, fix: str) -> None:
         """Raises if the mesh axes of `dim` do not divide `length`. `fix` may use `{padded}`."""

@@ -13,7 +13,7 @@ from jax.nn import log_softmax, softmax
 from jax.sharding import AxisType
 
 import jaxce
-from jaxce._logits import projection
+from jaxce._logits import projection, transpose
 from tests.meshes import make_mesh, put, run
 
 NAMES = {"class_axis_name": "model", "batch_axis_name": "data", "hidden_axis_name": "data"}
@@ -305,7 +305,7 @@ def test_the_loop_sorts_and_branches_only_if_a_token_can_be_ignored(ignore_index
 
 
 def test_a_cpu_with_a_matrix_unit_multiplies_in_bfloat16(monkeypatch):
-    monkeypatch.setattr(projection, "cpu_has_matrix_unit", lambda: True)
+    monkeypatch.setattr(transpose, "cpu_has_matrix_unit", lambda: True)
     loss = functools.partial(jaxce.linear_cross_entropy, reduction="mean")
     shapes = [((1031, 768), "bfloat16"), ((768, 50_304), "bfloat16"), ((1031,), "int32")]
     step = jax.jit(jax.grad(loss, (0, 1)))

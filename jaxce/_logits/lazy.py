@@ -14,25 +14,15 @@ from jax.sharding import PartitionSpec as P
 from jaxce._core.autodiff import with_derivative_of
 from jaxce._core.checks import AnyArray, ArrayLike, accumulator_dtype, as_floating
 from jaxce._core.products import dot_code
-from jaxce._logits import projection
 from jaxce._logits.columns import Columns
-from jaxce._logits.fsdp import with_all_rows
-from jaxce._logits.heads import projection_dims
 from jaxce._logits.projection import Projection
-from jaxce._ops.options import axis_names, check_classes
+from jaxce._logits.sources import STATIC
+from jaxce._logits.widths import axis_names, check_classes
 from jaxce._sharding.launch import constrain, distribute
-from jaxce._sharding.loss_rules import (
-    CLASSES,
-    FEATURES,
-    check_projection,
-    projection_inputs,
-    token_dims,
-)
+from jaxce._sharding.loss_rules import CLASSES, check_projection, token_dims
 from jaxce._sharding.merge import Rule, as_axes
-from jaxce._sharding.placement import AxisName, BatchAxisName, Placement, named_axes, place
+from jaxce._sharding.placement import AxisName, BatchAxisName, Placement, place
 from jaxce._sharding.varying import vary, varying
-
-_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -75,13 +65,13 @@ class LazyLogits:
     bias: ArrayLike | None = None
     _: dataclasses.KW_ONLY
     low_rank: tuple[ArrayLike, ArrayLike] | None = None
-    num_classes: int | None = dataclasses.field(default=None, metadata=_STATIC)
-    dtype: jax.typing.DTypeLike | None = dataclasses.field(default=None, metadata=_STATIC)
-    precision: lax.PrecisionLike = dataclasses.field(default=None, metadata=_STATIC)
-    class_axis_name: AxisName = dataclasses.field(default=None, metadata=_STATIC)
-    batch_axis_name: BatchAxisName = dataclasses.field(default=None, metadata=_STATIC)
-    storage_dtype: jax.typing.DTypeLike | None = dataclasses.field(default=None, metadata=_STATIC)
-    hidden_axis_name: AxisName = dataclasses.field(default=None, metadata=_STATIC)
+    num_classes: int | None = dataclasses.field(default=None, metadata=STATIC)
+    dtype: jax.typing.DTypeLike | None = dataclasses.field(default=None, metadata=STATIC)
+    precision: lax.PrecisionLike = dataclasses.field(default=None, metadata=STATIC)
+    class_axis_name: AxisName = dataclasses.field(default=None, metadata=STATIC)
+    batch_axis_name: BatchAxisName = dataclasses.field(default=None, metadata=STATIC)
+    storage_dtype: jax.typing.DTypeLike | None = dataclasses.field(default=None, metadata=STATIC)
+    hidden_axis_name: AxisName = dataclasses.field(default=None, metadata=STATIC)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,21 +80,20 @@ class LazyLogits:
 
     def materialize(self) -> jax.Array:
         """Forms the logits, in at least float32, with the padding at `-inf`."""
-        head = check_lazy(self)
-        rule = Rule(projection_inputs(head.hidden, head.kernel), (), first=(CLASSES,))
-        tokens = token_dims(head.hidden.ndim - 1)
+        source = check_lazy(self)
+        rule = Rule(source.rule_inputs("logits", -1), (), first=(CLASSES,))
+        tokens = token_dims(source.hidden.ndim - 1)
 
         def placed(batch_axis_name: BatchAxisName) -> Placement:
             names = axis_names(self.class_axis_name, batch_axis_name, tokens)
-            return place(rule, names, None, communicates=(), pads=tokens, others=head)
+            return place(rule, names, None, communicates=(), pads=tokens, others=source)
 
         try:
             placement = placed(self.batch_axis_name)
         except ValueError:  # No value depends on a name that does not fit, as for a single token.
             placement = placed(None)
-        width, num_classes = check_classes(rule, placement, self.num_classes)
-        check_shards(head, placement)
-        return _materialize(head, placement, width, num_classes, dot_code())
+        _, num_classes = check_classes(rule, placement, self.num_classes)
+        return _materialize(source.placed("logits", placement, num_classes), placement, dot_code())
 
 
 def check_lazy(logits: LazyLogits, prefix: str = "") -> Projection:
@@ -128,22 +117,6 @@ def check_lazy(logits: LazyLogits, prefix: str = "") -> Projection:
     dtype = _product_dtype(logits.dtype, hidden, kernel)
     storage = _storage_dtype(logits.storage_dtype)
     return Projection(hidden, kernel, bias, down, up, dtype, precision, storage, row_axes)
-
-
-def check_shards(head: Projection, placement: Placement, prefix: str = "") -> None:
-    """Raises if the operands cannot be split as the call's axis names say."""
-    shared = {f"{prefix}hidden": head.hidden, f"{prefix}low_rank[0]": head.down}
-    placement.check_replicated(CLASSES, **shared)
-    classes = placement.manual_axes(CLASSES) + placement.split_axes(CLASSES)
-    names = {
-        "class_axis_name": (classes, [CLASSES]),
-        f"{prefix}hidden_axis_name": (head.row_axes, [FEATURES]),
-    }
-    named_axes(names, placement.mesh)
-    if len(head.kernel) != head.hidden.shape[-1]:
-        manual = tuple(axis for axis in head.row_axes if axis in placement.mesh.manual_axes)
-        rows = Placement(placement.mesh, manual=((FEATURES, manual),))
-        rows.check_sharded(FEATURES, f"{prefix}kernel", head.kernel)
 
 
 def _storage_dtype(dtype: jax.typing.DTypeLike | None) -> np.dtype | None:
@@ -193,26 +166,22 @@ def _product_dtype(
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-@functools.partial(jax.jit, static_argnames=("placement", "width", "num_classes", "code"))
-def _materialize(
-    head: Projection[jax.Array], placement: Placement, width: int, num_classes: int, code: object
-) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("placement", "code"))
+def _materialize(source: Projection, placement: Placement, code: object) -> jax.Array:
     del code  # It is only a key to the cache.
-    wide = accumulator_dtype(head.dtype)
-    tokens = token_dims(head.hidden.ndim - 1)
-    whole = with_all_rows(head, placement)
-    head = distribute(placement, projection.cast(whole, wide), projection_dims(whole, tokens))
-    head = vary(head, varying(head))
-    shards = placement.size(placement.manual_axes(CLASSES))
-    columns = Columns(placement.offset(CLASSES, width), width, num_classes, shards=shards)
+    assert source.num_classes is not None
+    wide, tokens = accumulator_dtype(source.dtype), token_dims(source.hidden.ndim - 1)
+    width, shards = source.shape[-1], placement.size(placement.manual_axes(CLASSES))
+    columns = Columns(placement.offset(CLASSES, width), width, source.num_classes, shards=shards)
+    source = distribute(placement, source.with_all_rows(placement).cast(wide), source.dims(tokens))
+    source = vary(source, varying(source))
 
-    def logits_of(head: Projection[jax.Array]) -> jax.Array:
-        return projection.read_logits(head, projection.stored_logits(head, wide), wide)
+    def logits_of(source: Projection) -> jax.Array:
+        return source.read(source.stored(None, wide), None, wide)
 
-    logits = logits_of(head)
-    if num_classes < width * shards:
+    logits = logits_of(source)
+    if columns.num_classes < width * shards:
         # Clearing the kernel's padding copies the kernel. Only derivatives need that, since the
         # logits are masked afterwards.
-        cleared = logits_of(projection.without_padding(head, columns))
-        logits = with_derivative_of(logits, cleared)
+        logits = with_derivative_of(logits, logits_of(source.without_padding(columns)))
     return constrain(placement, columns.mask(logits, -np.inf), P(*tokens, CLASSES))
