@@ -149,10 +149,8 @@ def _placed(
     names = {"class_axis_name": (options.get("class_axis_name"), [CLASSES])}
     placement = place(rule, names, options.get("mesh"), communicates=(), others=hidden)
     _check_classes(head, placement, kernel.shape[-1])
-    # A head may serve on a mesh that lacks these axes, or that uses them for the classes.
-    taken = placement.manual_axes(CLASSES) + placement.split_axes(CLASSES)
-    free = set(placement.mesh.axis_names) - set(taken)
-    rows = tuple(axis for axis in as_axes(head.hidden_axis_name) if axis in free)
+    # A head may serve on a mesh that lacks these axes.
+    rows = tuple(a for a in as_axes(head.hidden_axis_name) if a in placement.mesh.axis_names)
     return {"hidden_axis_name": rows or None} | options
 
 

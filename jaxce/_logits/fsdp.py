@@ -6,6 +6,7 @@ loop needs to know nothing of the trade. Otherwise each device gathers the kerne
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from jaxce._logits.call import Call
 from jaxce._logits.projection import Projection
 from jaxce._logits.sources import Source
 from jaxce._sharding.launch import constrain, distribute
-from jaxce._sharding.loss_rules import CLASSES
+from jaxce._sharding.loss_rules import CLASSES, FEATURES
 from jaxce._sharding.merge import Axes
 from jaxce._sharding.varying import vary, varying
 
@@ -63,12 +64,17 @@ def arrange(
     """Chooses what travels. For an op on `whole_rows`, no manual axis may split the classes."""
     placement, tokens = call.placement, call.token_dims
     lazy = [source for source in sources if isinstance(source, Projection)]
-    rows = max((source.row_axes for source in lazy), key=len) if len(lazy) == len(sources) else ()
-    if any(source.manual_rows(placement) for source in lazy):
-        can_trade = rows and not whole_rows and _can_trade_shards(lazy, arguments, call, rows)
-        trade, axes = _trade_shards, rows if can_trade else ()
+    # Kernels that are split in other ways would make the compiler gather them after all.
+    alike = len(lazy) == len(sources) and len({source.row_axes for source in lazy}) == 1
+    rows = lazy[0].row_axes if alike else ()
+    if rows and lazy[0].manual_rows(placement):
+        trade, can_trade = (
+            _trade_shards,
+            not whole_rows and _can_trade_shards(lazy, arguments, call),
+        )
     else:
-        trade, axes = _trade, tuple(axis for axis in rows if axis in placement.split_axes(*tokens))
+        trade, can_trade = _trade, set(rows) <= set(placement.split_axes(*tokens))
+    axes = rows if can_trade else ()
     own_tokens = arguments.kept.size // math.prod(map(placement.shards, tokens))
     if tokens_travel(own_tokens, call.width // placement.shards(CLASSES), placement.size(axes)):
         return trade(lazy, arguments, call, axes)
@@ -81,11 +87,13 @@ def _trade(
     """On Explicit and Auto axes it is enough to say how the arrays are to be split."""
     home, tokens = call.placement, P(*call.token_dims)
 
+    # The constraints reach the gradients too, and keep the traded layout out of the caller's model.
+    at_home = dataclasses.replace(home, split=(*home.split, (FEATURES, axes)))
+
     def traded(source: Projection) -> Projection:
-        # The constraint keeps the gathered tokens' layout from spreading to the caller's model.
-        hidden = constrain(home, source.hidden, P(*tokens, None))
-        rest = tuple(axis for axis in source.row_axes if axis not in axes)
-        return dataclasses.replace(source, hidden=hidden, row_axes=rest)
+        dims = dataclasses.replace(source.dims(call.token_dims), kernel=P(FEATURES, CLASSES))
+        pinned = jax.tree.map(functools.partial(constrain, at_home), source, dims)
+        return dataclasses.replace(pinned, row_axes=())
 
     def restore(x: jax.Array) -> jax.Array:
         return constrain(home, distribute(home, x, tokens), tokens)
@@ -94,17 +102,14 @@ def _trade(
     return Arranged(tuple(map(traded, sources)), arguments, away, restore)
 
 
-def _can_trade_shards(
-    sources: Sequence[Projection], arguments: Arguments[jax.Array], call: Call, axes: Axes
-) -> bool:
-    """Whether the caller's manual `axes` split just the kernels' rows and one token axis."""
-    placement = call.placement
+def _can_trade_shards(sources: Sequence[Projection], arguments: Arguments, call: Call) -> bool:
+    """Whether the manual axes of the kernels' rows split one token axis, and nothing else."""
+    placement, axes = call.placement, sources[0].row_axes
     shared = arguments.of_kind(Kind.CLASS, Kind.NUMBER, Kind.SHARED)
     others = shared, [(source.bias, source.down, source.up) for source in sources]
     return (
         not placement.nontrivial((*placement.mesh.auto_axes, *placement.mesh.explicit_axes))
         and any(set(axes) <= set(placement.manual_axes(dim)) for dim in call.token_dims)
-        and all(source.row_axes == axes for source in sources)
         and not varying(others) & set(axes)
     )
 

@@ -74,14 +74,18 @@ class Projection(Source):
         prefix, mesh = field_prefix(name), placement.mesh
         shared = {f"{prefix}hidden": self.hidden, f"{prefix}low_rank[0]": self.down}
         placement.check_replicated(CLASSES, **shared)
-        classes = placement.manual_axes(CLASSES) + placement.split_axes(CLASSES)
-        names = {"class_axis_name": (classes, [CLASSES])}
-        named_axes(names | {f"{prefix}hidden_axis_name": (self.row_axes, [FEATURES])}, mesh)
+        named_axes({f"{prefix}hidden_axis_name": (self.row_axes, [FEATURES])}, mesh)
         is_shard = self.kernel.shape[0] != self.hidden.shape[-1]
         manual = self.manual_rows(placement) if is_shard else ()
+        if clash := set(manual) & set(placement.manual_axes(CLASSES)):
+            raise ValueError(
+                f"class_axis_name and {prefix}hidden_axis_name both name mesh axis {clash.pop()!r}, "
+                "which can split only one dimension. Name it once."
+            )
         rows = Placement(mesh, manual=((FEATURES, manual),))
         rows.check_sharded(FEATURES, f"{prefix}kernel", self.kernel)
-        auto = (axis for axis in self.row_axes if axis in mesh.auto_axes)
+        free = set(mesh.auto_axes) - set(placement.split_axes(CLASSES))
+        auto = (axis for axis in self.row_axes if axis in free)
         explicit = as_axes(jax.typeof(self.kernel).sharding.spec[0])
         row_axes = placement.nontrivial((*manual, *auto, *explicit))
         return dataclasses.replace(self, row_axes=row_axes, num_classes=num_classes)

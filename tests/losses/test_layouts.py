@@ -163,8 +163,7 @@ def compiled_step(kind, tokens, features, classes, **options):
     ]
     loss = functools.partial(jaxce.linear_cross_entropy, reduction="mean", **NAMES, **options)
     with jax.set_mesh(mesh):
-        shardings = tuple(x.sharding for x in operands[:2])
-        return jax.jit(jax.grad(loss, (0, 1)), out_shardings=shardings).lower(*operands).compile()
+        return jax.jit(jax.grad(loss, (0, 1))).lower(*operands).compile()
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
@@ -172,6 +171,10 @@ def test_with_few_tokens_no_device_holds_or_receives_the_kernel(kind):
     compiled, kernel_bytes = compiled_step(kind, 64, 256, 8192), 4 * 256 * 8192
     assert compiled.memory_analysis().temp_size_in_bytes < kernel_bytes / 2
     assert sum(c.bytes for c in jaxce.spmd.collectives(compiled)) < kernel_bytes / 2
+    for gradient, operand in zip(
+        compiled.output_shardings, compiled.input_shardings[0], strict=False
+    ):
+        assert gradient.is_equivalent_to(operand, 2)
 
 
 def test_results_come_back_split_as_the_tokens_are():
@@ -211,7 +214,6 @@ def test_a_float32_shard_travels_in_bfloat16(classes, storage, back):
         ({"storage_dtype": jnp.int8}, "storage_dtype must be jnp.bfloat16"),
         ({"storage_dtype": "narrow"}, "storage_dtype must be jnp.bfloat16"),
         ({"hidden_axis_name": "fsdp"}, "hidden_axis_name names mesh axis 'fsdp', but the mesh has"),
-        ({"hidden_axis_name": "model", "class_axis_name": "model"}, "both name mesh axis 'model'"),
     ],
 )
 def test_bad_layouts(options, message):
