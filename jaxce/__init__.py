@@ -11,6 +11,7 @@ from jaxce._ops.cross_entropy import softmax_cross_entropy
 from jaxce._ops.distillation import distillation_loss
 from jaxce._ops.linear import linear_cross_entropy
 from jaxce._ops.log_probs import log_probs
+from jaxce._ops.map_tokens import map_tokens
 from jaxce._ops.probability import probability_cross_entropy
 from jaxce._ops.smoothing import label_smooth
 from jaxce._ops.top_k import top_k
@@ -25,6 +26,7 @@ __all__ = [
     "label_smooth",
     "linear_cross_entropy",
     "log_probs",
+    "map_tokens",
     "probability_cross_entropy",
     "softmax_cross_entropy",
     "spmd",

@@ -73,6 +73,11 @@ def cap(x):
     return 2 + jnp.sin(x[0, 0])
 
 
+def scaled_norm(logits, row, scale):
+    """It has no derivative at 0."""
+    return jnp.linalg.norm(softmax(scale * logits)[:FEATURES] * row)
+
+
 def kl(q, p):
     return (p * jnp.log(p / q)).sum(1)
 
@@ -196,6 +201,12 @@ OPS = {
     "log_probs, lazy": log_probs(lazy),
     "top_k": top_k(logits),
     "top_k, lazy": top_k(lazy),
+    "map_tokens": Op(
+        lambda x, w, n: jaxce.map_tokens(
+            scaled_norm, lazy(x, w), x, shared={"scale": cap(x)}, mask=LABELS >= 0, chunk_size=n
+        ),
+        lambda x, w: (LABELS >= 0) * jax.vmap(scaled_norm, (0, 0, None))(logits(x, w), x, cap(x)),
+    ),
     "probability_cross_entropy": Op(
         lambda x, w, n: jaxce.probability_cross_entropy(softmax(logits(x, w)), LABELS),
         lambda x, w: cross_entropy(logits(x, w)),

@@ -20,5 +20,7 @@ def with_stand_in(kept: jax.Array, rows: jax.Array, otherwise: jax.Array | int =
     Zeros would not do for a function of the caller's. If it has no derivative at 0, as a norm has
     none, even a cotangent of 0 gives its parameters NaN.
     """
+    if isinstance(kept.size, int) and not kept.size:
+        return rows
     first = lax.dynamic_slice_in_dim(lax.stop_gradient(rows), jnp.argmax(kept), 1)
     return keep_rows(kept, rows, keep_rows(kept.any(keepdims=True), first, otherwise))

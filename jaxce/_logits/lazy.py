@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxce._core.autodiff import with_derivative_of
-from jaxce._core.checks import AnyArray, ArrayLike, accumulator_dtype, as_floating
+from jaxce._core.checks import AnyArray, ArrayLike, accumulator_dtype, as_array, as_floating
 from jaxce._core.products import dot_code
 from jaxce._logits.columns import Columns
 from jaxce._logits.projection import Projection
@@ -32,7 +32,7 @@ class LazyLogits:
 
     Every op on logits takes one in place of an array. It then forms the logits a chunk of tokens at
     a time, and skips chunks of ignored tokens. This is a pytree whose leaves are the arrays,
-    which are checked when it is used.
+    which are checked when it is used. It can be indexed on its token axes.
 
     Attributes:
       hidden: Hidden states of shape `[..., D]`.
@@ -78,6 +78,27 @@ class LazyLogits:
         """The shape of the logits, `[..., V]`, padding included."""
         return (*np.shape(self.hidden)[:-1], np.shape(self.kernel)[-1])
 
+    @property
+    def ndim(self) -> int:
+        """The number of axes of the logits."""
+        return np.ndim(self.hidden)
+
+    def __getitem__(self, index: Any) -> "LazyLogits":
+        """The logits of some of the tokens, as in `logits[:, :-1]`. The classes stay whole."""
+        entries = index if isinstance(index, tuple) else (index,)
+        if entries and entries[-1] is ...:
+            entries = entries[:-1]
+        at_the_end = any(e is ... for e in entries) or sum(map(_axes_taken, entries)) >= self.ndim
+        if at_the_end and not (isinstance(entries[-1], slice) and entries[-1] == slice(None)):
+            raise IndexError(
+                f"The index reaches the classes of a LazyLogits of shape {self.shape}, but only "
+                "its token axes can be indexed. For some classes' values use log_probs, or index "
+                "materialize()."
+            )
+        return dataclasses.replace(self, hidden=as_floating("hidden", self.hidden)[index])
+
+    __iter__ = None  # Python would iterate by index, and JAX clamps an index past the end.
+
     def materialize(self) -> jax.Array:
         """Forms the logits, in at least float32, with the padding at `-inf`."""
         source = check_lazy(self)
@@ -94,6 +115,14 @@ class LazyLogits:
             placement = placed(None)
         _, num_classes = check_classes(rule, placement, self.num_classes)
         return _materialize(source.placed("logits", placement, num_classes), placement, dot_code())
+
+
+def _axes_taken(entry: Any) -> int:
+    """How many axes one entry of an index consumes."""
+    if entry is None or entry is ... or isinstance(entry, slice):
+        return int(isinstance(entry, slice))
+    array = as_array("an index", entry)
+    return array.ndim if array.dtype == bool else 1
 
 
 def check_lazy(logits: LazyLogits, prefix: str = "") -> Projection:

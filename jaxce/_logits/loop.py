@@ -162,8 +162,11 @@ class Loop:
     @jax.named_scope("formula")
     def _formula(self, operands: tuple[list[jax.Array], Arguments]) -> Results:
         logits, arguments = operands
-        if self.call.placement.hinted:
-            logits = [constrain(self.call.placement, x, P("tokens", CLASSES)) for x in logits]
+        if self.op.whole_rows:
+            hinted = (constrain(self.call.placement, x, P("tokens", CLASSES)) for x in logits)
+            logits = [
+                x[:, : s.num_classes] for x, s in zip(hinted, self.operands.sources, strict=True)
+            ]
         return self._weighed(self.op.formula(self._for_op(logits, arguments)), arguments)
 
     def _by_shortcut(

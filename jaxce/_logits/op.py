@@ -1,7 +1,7 @@
 """What an op on logits has to say about itself. `run` does the rest."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
@@ -58,7 +58,9 @@ class Op:
         the backward pass gives to `formula` as options. Recomputed logits may round differently,
         and would then choose other ids.
       ignored_integer: What an ignored token gets for an integer result.
-      whole_rows: Whether `formula` takes all the classes, and leaves their split to the compiler.
+      whole_rows: Whether `formula` takes just the real classes, all of them, and leaves their
+        split to the compiler.
+      splits_tokens: Whether it runs on each device's own tokens. If not, the compiler splits them.
       gathers_unnamed: Whether the compiler gathers an array's classes if their axis is not named.
       is_reusable: Whether an equal op may come again, so that `jit` should keep this one's trace.
     """
@@ -67,6 +69,7 @@ class Op:
     choices: ClassVar[tuple[str, ...]] = ()
     ignored_integer: ClassVar[int] = NO_CLASS
     whole_rows: ClassVar[bool] = False
+    splits_tokens: ClassVar[bool] = True
     gathers_unnamed: ClassVar[bool] = False
     is_reusable: ClassVar[bool] = True
 
@@ -78,7 +81,7 @@ class Op:
         """What the op returns, in plain `jax.numpy` that shares no code with `formula`."""
         raise NotImplementedError
 
-    def check(self, arguments: Arguments, call: Call) -> None:
+    def check(self, sources: Sequence[Source], arguments: Arguments, call: Call) -> None:
         """Raises if options that are each valid do not go together."""
 
     def outputs(self, call: Call) -> frozenset[str]:

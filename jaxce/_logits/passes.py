@@ -85,7 +85,8 @@ def over_chunks(
     fitted = [s.narrowed().fit(call, s.shape[-1] if op.whole_rows else call.width) for s in sources]
     sources, arguments, call, restore = fsdp.arrange(fitted, arguments, call, op.whole_rows)
     if op.whole_rows:
-        call = dataclasses.replace(call, placement=call.placement.left_to(CLASSES))
+        unnamed = () if op.splits_tokens else call.token_dims
+        call = dataclasses.replace(call, placement=call.placement.left_to(CLASSES, *unnamed))
     offsets = call.placement.shard_offsets(CLASSES, call.width)
     arguments = dataclasses.replace(arguments, offsets=offsets)
     if divisor is not None:

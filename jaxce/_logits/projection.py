@@ -79,8 +79,8 @@ class Projection(Source):
         manual = self.manual_rows(placement) if is_shard else ()
         if clash := set(manual) & set(placement.manual_axes(CLASSES)):
             raise ValueError(
-                f"class_axis_name and {prefix}hidden_axis_name both name mesh axis {clash.pop()!r}, "
-                "which can split only one dimension. Name it once."
+                f"class_axis_name and {prefix}hidden_axis_name both name mesh axis "
+                f"{clash.pop()!r}, which can split only one dimension. Name it once."
             )
         rows = Placement(mesh, manual=((FEATURES, manual),))
         rows.check_sharded(FEATURES, f"{prefix}kernel", self.kernel)

@@ -71,7 +71,7 @@ def run(
         chunk_size=None if chunk_size is None else as_int("chunk_size", chunk_size, minimum=1),
     )
     arguments = check_options(options, call)
-    op.check(arguments, call)
+    op.check(sources, arguments, call)
     function = _reference if as_implementation(implementation) == "reference" else _tuned
     if function is _tuned:
         warn_if_left_to_compiler(op, call, checked, class_axis_name, batch_axis_name)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Unpack, overload
 
 import jax
@@ -36,6 +36,7 @@ from jaxce._logits.results import Results
 from jaxce._logits.run import run
 from jaxce._logits.shaping import floored
 from jaxce._logits.softmax import Softmax
+from jaxce._logits.sources import Source
 from jaxce._ops.signatures import (
     DistillationOptions,
     NoExtras,
@@ -173,7 +174,7 @@ class _Distillation(Op):
     divergence: str
     extras = ("divergence", "cross_entropy", "total_weight", *ROW_EXTRAS)
 
-    def check(self, arguments: Arguments, call: Call) -> None:
+    def check(self, sources: Sequence[Source], arguments: Arguments, call: Call) -> None:
         given = arguments.given
         if "labels" not in given and ("hard_weight" in given or "cross_entropy" in call.extras):
             raise ValueError(

@@ -69,6 +69,7 @@ def log_probs(
     ids: ArrayLike,
     *,
     ignore_index: int | None = -100,
+    mask: ArrayLike | None = None,
     soft_cap: ArrayLike | None = None,
     temperature: ArrayLike = 1.0,
     num_classes: int | None = None,
@@ -90,6 +91,7 @@ def log_probs(
       ignore_index: An id equal to this, or to the smallest int32, gives 0 with gradient 0. A token
         with only such ids is ignored. That 0 reads as a probability of 1, so leave those entries
         out when you renormalise, with `where=`.
+      mask: Booleans, `[...]` with 1 for any axis: True keeps a token. The others get zeros.
       extras: Any of `"logsumexp"`, `"entropy"` and `"prediction"`, each of shape `[...]`.
 
     Returns:
@@ -110,6 +112,7 @@ def log_probs(
         _LogProbs(),
         {"logits": logits},
         options,
+        mask=mask,
         num_classes=num_classes,
         extras=extras,
         chunk_size=chunk_size,

@@ -4,7 +4,8 @@ Each op has three: for no extras, for a name or a tuple of at least one, and for
 whose length a type checker cannot know.
 """
 
-from typing import TypeAlias, TypedDict
+from collections.abc import Mapping
+from typing import Any, TypeAlias, TypedDict
 
 import jax
 from jax import lax
@@ -17,9 +18,8 @@ SomeExtras: TypeAlias = str | tuple[str, *tuple[str, ...]]
 TopK: TypeAlias = tuple[jax.Array, jax.Array]
 
 
-class _SharedOptions(TypedDict, total=False):
-    soft_cap: ArrayLike | None
-    temperature: ArrayLike
+class _CommonOptions(TypedDict, total=False):
+    mask: ArrayLike | None
     num_classes: int | None
     chunk_size: int | None
     implementation: str | None
@@ -28,17 +28,26 @@ class _SharedOptions(TypedDict, total=False):
     mesh: AnyMesh | None
 
 
-class LogProbsOptions(_SharedOptions, total=False):
+class _Reducing(_CommonOptions, total=False):
+    weights: ArrayLike | None
+    reduction: str
+
+
+class MapTokensOptions(_Reducing, total=False):
+    shared: Mapping[str, Any] | None
+
+
+class TopKOptions(_CommonOptions, total=False):
+    soft_cap: ArrayLike | None
+    temperature: ArrayLike
+
+
+class LogProbsOptions(TopKOptions, total=False):
     ignore_index: int | None
 
 
-class TopKOptions(_SharedOptions, total=False):
-    mask: ArrayLike | None
-
-
-class _LossOptions(LogProbsOptions, TopKOptions, total=False):
-    weights: ArrayLike | None
-    reduction: str
+class _LossOptions(LogProbsOptions, _Reducing, total=False):
+    pass
 
 
 class DistillationOptions(_LossOptions, total=False):

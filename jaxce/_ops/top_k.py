@@ -1,7 +1,7 @@
 """The likeliest classes of each token."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Unpack, overload
 
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from jaxce._logits.options import (
 from jaxce._logits.results import Results
 from jaxce._logits.run import run
 from jaxce._logits.softmax import Softmax
+from jaxce._logits.sources import Source
 from jaxce._logits.widths import exceeds
 from jaxce._ops.signatures import (
     NoExtras,
@@ -111,7 +112,7 @@ class _TopK(Op):
     choices = ("ids",)
     gathers_unnamed = True
 
-    def check(self, arguments: Arguments, call: Call) -> None:
+    def check(self, sources: Sequence[Source], arguments: Arguments, call: Call) -> None:
         if exceeds(self.k, call.num_classes):
             raise ValueError(
                 f"k is {self.k}, but there are only {call.num_classes} real classes. Pass at most "

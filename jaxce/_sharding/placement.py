@@ -102,10 +102,11 @@ class Placement:
         shards = self.shards(dim)
         return self.offset(dim, length) + jnp.arange(shards, dtype=jnp.int32) * (length // shards)
 
-    def left_to(self, dim: str) -> "Placement":
-        """The placement in which per-shard code holds `dim` whole, and the compiler splits it."""
-        split = tuple(entry for entry in self.split if entry[0] != dim)
-        return dataclasses.replace(self, split=split, hinted=((dim, self.split_axes(dim)),))
+    def left_to(self, dim: str, *others: str) -> "Placement":
+        """The placement in which the compiler splits `dim` as before, and `others` as it likes."""
+        split = tuple(entry for entry in self.split if entry[0] not in (dim, *others))
+        axes = self.nontrivial(self.split_axes(dim))
+        return dataclasses.replace(self, split=split, hinted=((dim, axes),) if axes else ())
 
     def pad(self, array: jax.Array, dims: Dims, nonempty: bool = False) -> jax.Array:
         """Appends zeros to each dimension that its mesh axes do not divide.
