@@ -9,7 +9,7 @@ validation:
 nav:
   - Overview: index.md
   - The losses: losses.md
-  - Distillation, log-probabilities and top-k: lazy.md
+  - Ops on lazy logits: lazy.md
   - Meshes and modes: meshes.md
   - Flax heads: heads.md
   - Recipes: recipes.md

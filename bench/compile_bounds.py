@@ -30,6 +30,8 @@ _H100 = {
     "gemma 256x1 fsdp": {"fused": (1.10, 8.7), STORED: (1.03, 7.4)},
     "llama 1x1 unreduced frozen": {"fused": (1.03, 2.0), STORED: (0.99, 1.3)},
     "llama 1x1 unreduced": {"fused": (1.40, 2.7)},
+    "ppo 1x1": {"fused": (1.12, 3.7), STORED: (1.03, 1.7)},
+    "ppo 1x1 one-hot": {"fused": (1.12, 3.0), STORED: (1.03, 1.5)},
 }
 """The same for an H100, and then the most temporaries in GiB."""
 

@@ -132,6 +132,12 @@ def _lora(rank: int) -> Case:
     return _job(jobs.lora(), (1, 1), hidden, a, b, kernel._replace(frozen=True), _ids(LLAMA.tokens))
 
 
+def _ppo(function: Callable[..., jax.Array]) -> Case:
+    number = Operand((LLAMA.tokens,), P("data"), "float32", frozen=True)
+    rows = _ids(LLAMA.tokens), number, number
+    return _job(jobs.mapped(function), (1, 1), *_projection(LLAMA), *rows)
+
+
 def _on_lazy_logits(mesh: tuple[int, int]) -> dict[str, Case]:
     student, teacher = _projection(STUDENT), _projection(LLAMA, frozen=True)
     cases = {
@@ -247,6 +253,8 @@ CASES = {
     "gemma 8x1 fsdp": _fsdp(GEMMA, 4_096, 8),
     "gemma 256x1 fsdp": _fsdp(GEMMA, 4_096, 256),
     "gemma 64x4": _head(GEMMA, (64, 4), soft_cap=30.0),
+    "ppo 1x1": _ppo(rivals.ppo),
+    "ppo 1x1 one-hot": _ppo(rivals.one_hot_ppo),
     "lora 1x1": _lora(rank=16),
     **_on_lazy_logits((1, 1)),
     **_on_lazy_logits((2, 2)),

@@ -57,6 +57,24 @@ def loss_of_whole_logits(hidden: jax.Array, kernel: jax.Array, labels: jax.Array
     return jaxce.softmax_cross_entropy(hidden @ kernel, labels)
 
 
+def mapped(function: Callable[..., jax.Array]) -> Job:
+    """The mean of one token's `function`. Both sides run the same code, so it has one spelling."""
+
+    def rival(_: str, tile: int | None, hidden: jax.Array, kernel: jax.Array, *rows: Any) -> Any:
+        def loss(hidden: jax.Array, *rows: jax.Array) -> jax.Array:
+            return jax.vmap(function)((hidden @ kernel).astype("float32"), *rows)
+
+        return rivals.over_tokens(tile, loss, hidden, *rows).mean()
+
+    def fused(size: int | None, *arrays: jax.Array, **storage: Any) -> Any:
+        logits, rows = jaxce.LazyLogits(*arrays[:2], **storage), arrays[2:]
+        return jaxce.map_tokens(
+            function, logits, *rows, mask=rows[0] >= 0, reduction="mean", chunk_size=size
+        )
+
+    return Job(["vmap"], rival, fused)
+
+
 def lora() -> Job:
     """The mean loss of `hidden @ kernel + (hidden @ a) @ b`."""
 

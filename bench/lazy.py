@@ -1,12 +1,13 @@
 """The ops on `LazyLogits`, beside the best dense code and a `scan` over tiles of tokens."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from bench import jobs
+from bench import jobs, rivals
 from bench.harness import Case, Contender, jitted, on_accelerator
 from bench.linear import Shape, compare, operands, step, weighted_step
 
@@ -24,6 +25,7 @@ def cases() -> dict[str, Callable[[], Case]]:
         "log_probs": functools.partial(_log_probs, shape),
         "log_probs of one id": functools.partial(_one_id, shape),
         "top_k": functools.partial(_top_k, shape),
+        "map_tokens": functools.partial(_ppo, shape._replace(tokens=max(shape.tokens, 4096))),
     }
 
 
@@ -54,6 +56,13 @@ def _one_id(shape: Shape) -> Case:
     ]
     name = f"{shape}, log_probs of one id, against the unreduced loss"
     return Case(name, contenders, shape.tolerance)
+
+
+def _ppo(shape: Shape) -> Case:
+    """The old log-probabilities are near the new, so that some tokens are clipped and some not."""
+    noise = jax.random.normal(jax.random.key(1), (2, shape.tokens))
+    arrays = *operands(shape), noise[0] - math.log(shape.classes), noise[1]
+    return compare(f"{shape}, PPO by map_tokens", jobs.mapped(rivals.ppo), step, arrays, shape)
 
 
 def _top_k(shape: Shape) -> Case:

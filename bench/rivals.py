@@ -96,3 +96,22 @@ def over_tokens(tile: int | None, function: Callable[..., Any], *arrays: jax.Arr
     step = jax.checkpoint(lambda _, tiles: (None, function(*tiles)), prevent_cse=False)
     _, results = lax.scan(step, None, [x.reshape(-1, tile, *x.shape[1:]) for x in arrays])
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+
+
+def ppo(logits: jax.Array, action: jax.Array, old: jax.Array, advantage: jax.Array) -> jax.Array:
+    """One token's clipped objective, with an entropy bonus."""
+    log_p = jax.nn.log_softmax(logits)
+    return _clipped(log_p[action] - old, advantage) + 0.01 * (jnp.exp(log_p) * log_p).sum()
+
+
+def one_hot_ppo(
+    logits: jax.Array, action: jax.Array, old: jax.Array, advantage: jax.Array
+) -> jax.Array:
+    """The same without the bonus, in the spelling that costs dense code least."""
+    log_p = (jax.nn.log_softmax(logits) * jax.nn.one_hot(action, len(logits))).sum()
+    return _clipped(log_p - old, advantage)
+
+
+def _clipped(log_ratio: jax.Array, advantage: jax.Array) -> jax.Array:
+    ratio = jnp.exp(log_ratio)
+    return -jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)

@@ -186,6 +186,14 @@ OPS = {
     ),
     "distillation_loss, KL": Op(*distillation("kl"), dtypes=("bfloat16",)),
     "distillation_loss, JSD": Op(*distillation("jsd"), dtypes=("float32",)),
+    "map_tokens": Op(
+        "hidden kernel labels",
+        lambda h, w, labels: jaxce.map_tokens(
+            cross_entropy, jaxce.LazyLogits(h, w), labels, mask=labels >= 0, reduction="mean"
+        ),
+        lambda h, w, labels: mean(head(h, w, labels), labels),
+        dtypes=("bfloat16",),
+    ),
     "log_probs": Op(
         "hidden kernel labels",
         lambda h, w, labels: jaxce.log_probs(jaxce.LazyLogits(h, w), jnp.c_[labels, labels]),

@@ -21,6 +21,8 @@ def results(x: jax.Array, lazy: jaxce.LazyLogits, reduction: str) -> None:
     assert_type(jaxce.distillation_loss(lazy, lazy, x, extras=("divergence",)), WithExtras)
     assert_type(jaxce.log_probs(lazy, x, temperature=x), jax.Array)
     assert_type(jaxce.log_probs(lazy, x, extras="entropy"), WithExtras)
+    assert_type(jaxce.map_tokens(jax.numpy.max, lazy[:, :-1], mask=x), jax.Array)
+    assert_type(jaxce.map_tokens(lambda y: (y[0], y), x, has_aux=True), tuple[jax.Array, Any])
     assert_type(jaxce.top_k(lazy, 5, mask=x), TopK)
     assert_type(jaxce.top_k(lazy, 5, extras="entropy"), tuple[TopK, Extras])
 

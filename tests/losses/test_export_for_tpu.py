@@ -17,6 +17,9 @@ OPS = {
         x, jax.lax.stop_gradient(x), labels, hard_weight=0.5, **options
     ),
     "log_probs": lambda x, labels, **options: jaxce.log_probs(x, labels[:, None], **options),
+    "map_tokens": lambda x, labels, **options: jaxce.map_tokens(
+        lambda row, label: jax.nn.log_softmax(row)[label], x, labels, mask=labels >= 0, **options
+    ),
     "top_k": lambda x, labels, **options: jaxce.top_k(x, 3, **options)[0],
 }
 

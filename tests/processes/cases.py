@@ -131,6 +131,20 @@ CASES = {
         lambda h, w, y, **k: jaxce.log_probs(jaxce.LazyLogits(h, w), y[:, None], **k),
         lambda h, w, y: -optax.softmax_cross_entropy(h @ w, jax.nn.one_hot(y, CLASSES))[:, None],
     ),
+    "map_tokens": Case(
+        "hidden kernel labels",
+        LOSS_NAMES,
+        lambda h, w, y, **k: jaxce.map_tokens(
+            optax.softmax_cross_entropy_with_integer_labels,
+            jaxce.LazyLogits(h, w),
+            y,
+            mask=y >= 0,
+            reduction="mean",
+            chunk_size=2,
+            **k,
+        ),
+        lambda h, w, y: plain_mean(h @ w, y),
+    ),
     "top_k": Case(
         "logits",
         LOSS_NAMES,
