@@ -31,6 +31,7 @@ TOKENS = rng.integers(V, size=(B, T + 1))
 LABELS = TOKENS[:, 1:]
 MASK = rng.random((B, T)) < 0.7
 TEMPERATURE = rng.uniform(0.5, 1.5, (B, 1)).astype("float32")
+PADDED_LABELS = np.where(MASK, LABELS, -100)
 ADVANTAGES = np.array([[1.0], [-0.5], [0.0], [0.3]], "float32")
 
 
@@ -52,8 +53,11 @@ def run(function, *arguments):
         return jax.device_get(jit(function)(*put(mesh, values, specs)))
 
 
-def check(recipe, formula, *arrays):
-    """Compares `recipe(lazy logits, *arrays)` with `formula(whole logits)`, and their gradients."""
+def check(recipe, formula, *arrays, has_aux=False):
+    """Compares `recipe(lazy logits, *arrays)` with `formula(whole logits)`, and their gradients.
+
+    With `has_aux`, both also return metrics, which are compared too.
+    """
 
     def ours(kernel, hidden, *arrays):
         return recipe(jaxce.LazyLogits(hidden, kernel, num_classes=V), *arrays)
@@ -62,8 +66,8 @@ def check(recipe, formula, *arrays):
         return formula(hidden @ kernel[:, :V])
 
     arguments = (KERNEL, COLUMNS), (HIDDEN, ROWS), *((x, ROWS) for x in arrays)
-    actual = run(jax.value_and_grad(ours, (0, 1)), *arguments)
-    assert_close(actual, jit(jax.value_and_grad(plain, (0, 1)))(KERNEL, HIDDEN))
+    step = functools.partial(jax.value_and_grad, argnums=(0, 1), has_aux=has_aux)
+    assert_close(run(step(ours), *arguments), jit(step(plain))(KERNEL, HIDDEN))
 
 
 def assert_close(actual, expected):
@@ -173,57 +177,84 @@ def test_one_stacked_call_needs_less_memory_than_four(page):
     assert four - stacked > 2 * kernel.size * 4  # It saves at least two kernel gradients.
 
 
-def test_distillation_mixes_the_kl_and_the_hard_loss(page):
+def masked_mean(loss, **metrics):
+    return loss.mean(where=MASK), {name: x * MASK for name, x in metrics.items()}
+
+
+def test_distillation_mixes_the_kl_and_the_hard_loss_and_logs_the_teachers(page):
     def formula(logits):
-        soft = optax.kl_divergence(jax.nn.log_softmax(logits / 2), jax.nn.softmax(TEACHER / 2))
-        return (0.9 * 4 * soft + 0.1 * cross_entropy(logits)).mean(where=MASK)
+        kl = optax.kl_divergence(jax.nn.log_softmax(logits / 2), jax.nn.softmax(TEACHER / 2))
+        hard = cross_entropy(logits)
+        loss = 0.9 * 4 * kl + 0.1 * hard
+        return masked_mean(loss, kl=kl, hard=hard, teacher=cross_entropy(TEACHER))
 
-    teacher = np.pad(TEACHER, ((0, 0), (0, 0), (0, WIDTH - V)))
-    check(lambda *args: page.distill(*args)[0], formula, teacher, np.where(MASK, LABELS, -100))
+    def recipe(student, teacher, *rows):
+        teacher = jaxce.LazyLogits(teacher, np.eye(V, WIDTH, dtype="float32"), num_classes=V)
+        return page.distill(student, teacher, *rows)
+
+    check(recipe, formula, TEACHER, PADDED_LABELS, MASK, has_aux=True)
 
 
-def stored_top_k():
-    """The teacher's store, with two ids fewer for the first sequence, and which classes it has."""
-    stored, ids = map(np.array, jaxce.top_k(TEACHER, K, mask=MASK))
+@pytest.mark.parametrize("bucket", [True, False])
+def test_distillation_from_a_stored_top_k(page, bucket):
+    log_p, ids = log_softmax(TEACHER), best_ids(TEACHER, K)
+    ids[1, :, -1] = ids[1, :, 0]  # A repeat counts once.
+    stored = np.take_along_axis(log_p, ids, -1).astype("float32")
     ids[0, :, -2:] = -100
-    in_set = as_set(best_ids(TEACHER, K))
-    in_set[0] = as_set(best_ids(TEACHER[0], K - 2))
-    return stored, ids, in_set
-
-
-def test_offline_distillation_renormalised(page):
-    stored, ids, in_set = stored_top_k()
-    p = np.exp(log_softmax(np.where(in_set, TEACHER, -np.inf)))
-
-    def formula(logits):
-        log_q = jax.nn.log_softmax(jnp.where(in_set, logits, -1e4))
-        return optax.kl_divergence(log_q, p).mean(where=MASK)
-
-    check(page.renormalised_kl, formula, stored, ids)
-
-
-def test_offline_distillation_with_a_bucket(page):
-    stored, ids, in_set = stored_top_k()
-    p = np.exp(log_softmax(TEACHER))
+    in_set, p = as_set(ids), np.exp(log_p)
     rest = p.sum(-1, where=~in_set)
 
     def formula(logits):
-        log_q = jax.nn.log_softmax(logits)
-        inside = (p * (np.log(p) - log_q)).sum(-1, where=in_set)
-        outside = rest * (np.log(rest) - jax.nn.logsumexp(log_q, -1, where=~in_set))
-        return (inside + outside).mean(where=MASK)
+        if bucket:
+            log_q = jax.nn.log_softmax(logits)
+            kl = (p * (log_p - log_q)).sum(-1, where=in_set)
+            kl += rest * (np.log(rest) - jax.nn.logsumexp(log_q, -1, where=~in_set))
+        else:
+            log_q = jax.nn.log_softmax(jnp.where(in_set, logits, -1e4))
+            kl = optax.kl_divergence(log_q, p * in_set / (1 - rest[..., None]))
+        hard = cross_entropy(logits)
+        return masked_mean(0.9 * kl + 0.1 * hard, kl=kl, hard=hard)
 
-    check(page.bucketed_kl, formula, stored, ids)
+    recipe = functools.partial(page.distill_top_k, bucket=bucket)
+    check(recipe, formula, stored, ids, PADDED_LABELS, MASK, has_aux=True)
 
 
-@pytest.mark.parametrize("recipe", ["renormalised_kl", "bucketed_kl"])
-def test_a_store_of_every_class_gives_the_full_kl(page, recipe):
+def each_rows_gradient(function, logits, *rows):
+    """`function(logits, *rows)` gives a value for each token. This runs on a mesh, by classes."""
+
+    def total(logits):
+        values = function(logits, *map(np.asarray, rows))
+        return values.sum(), values
+
+    gradient, values = run(jax.grad(total, has_aux=True), (np.float32(logits), COLUMNS))
+    return values, gradient
+
+
+def test_the_bucket_is_exact_for_a_sure_student_and_for_a_repeated_id(page):
+    logits = [[16.5, 0, -1, 0], np.log([0.6, 0.35, 0.03, 0.02])]
+    stored, ids = np.log(np.float32([[0.5, 0.3, 0.3]] * 2)), [[0, 1, -100], [0, 1, 1]]
+
+    def kl(*args):
+        return page.distill_top_k(*args, True)[1]["kl"]
+
+    values, gradient = each_rows_gradient(kl, logits, stored, ids, [0, 0])
+    p, q = np.array([0.5, 0.3, 0.2]), np.add.reduceat(np.exp(log_softmax(logits)), [0, 1, 2], 1)
+    assert_close(values, np.log(p / q) @ p)
+    np.testing.assert_allclose(values, [7.158, 0.139853], rtol=1e-4)  # To the digits given.
+    assert_close(gradient[:, 2:].sum(1), np.array([-0.2, -0.15]))
+
+
+@pytest.mark.parametrize("bucket", [True, False])
+def test_a_store_of_every_class_gives_the_full_kl(page, bucket):
     """The bucket is then empty, and the teacher's masked class is stored as -inf."""
     student, teacher = np.array([[0.5, -1, 2, 0]]), np.array([[1, -np.inf, 0, 3]])
-    loss, gradient = jit(jax.value_and_grad(getattr(page, recipe)))(
-        student, *jaxce.top_k(teacher, 4)
-    )
     log_p, log_q = log_softmax(teacher), log_softmax(student)
+
+    def kl(x):
+        rows = np.float32(log_p), np.arange(4)[None], np.array([0])
+        return page.distill_top_k(x, *rows, True, hard_share=0, bucket=bucket)[0]
+
+    loss, gradient = jit(jax.value_and_grad(kl))(student)
     assert_close(loss, (np.exp(log_p) * np.nan_to_num(log_p - log_q)).sum())
     assert_close(gradient, np.exp(log_q) - np.exp(log_p))
 
@@ -329,37 +360,74 @@ def test_a_single_zero_leaves_one_candidate_whether_traced_or_not(page, option):
         assert log_probs.tolist() == [0, -np.inf, -np.inf]
 
 
-def test_dpo_and_grpo(page):
+def older_log_probs():
     older = log_softmax(0.8 * HIDDEN @ KERNEL[:, :V] / TEMPERATURE[..., None])
-    frozen = np.take_along_axis(older, LABELS[..., None], -1)[..., 0] * MASK
+    return np.take_along_axis(older, LABELS[..., None], -1)[..., 0] * MASK
 
-    def recipe(logits, actions, mask, temperature, frozen, advantages):
-        log_probs = page.token_log_probs(logits, actions, mask, temperature)
-        dpo = page.dpo_loss(log_probs, frozen)
-        return dpo + page.grpo_loss(log_probs, frozen, advantages, mask)
+
+def test_dpo(page):
+    def recipe(logits, reference, *args):
+        return page.dpo_loss(page.token_log_probs(logits, *args), reference)
 
     def formula(logits):
-        change = -cross_entropy(logits / TEMPERATURE[..., None]) - frozen
-        rewards, ratio = 0.1 * change.sum(-1, where=MASK), jnp.exp(change)
-        bounded = jnp.where(ADVANTAGES > 0, jnp.minimum(ratio, 1.2), jnp.maximum(ratio, 0.8))
-        dpo = jax.nn.softplus(rewards[1::2] - rewards[::2]).mean()
-        return dpo - (bounded * ADVANTAGES).mean(where=MASK)
+        change = -cross_entropy(logits / TEMPERATURE[..., None]) - older_log_probs()
+        rewards = 0.1 * change.sum(-1, where=MASK)
+        return jax.nn.softplus(rewards[1::2] - rewards[::2]).mean()
 
-    check(recipe, formula, LABELS, MASK, TEMPERATURE, frozen, ADVANTAGES)
+    check(recipe, formula, older_log_probs(), LABELS, MASK, TEMPERATURE)
 
 
-def test_tokens_of_zero_advantage_keep_their_entropy_bonus(page):
+@pytest.mark.parametrize(("trained", "products"), [((0, 1), 4), (0, 2)])
+def test_the_products_of_dpo(page, trained, products):
+    def loss(*head):
+        return page.dpo_loss(page.token_log_probs(jaxce.LazyLogits(*head), LABELS, MASK), 0.0)
+
+    lowered = jit(jax.value_and_grad(loss, trained)).lower(HIDDEN, KERNEL)
+    assert lowered.as_text().count("stablehlo.dot_general") == products
+
+
+def test_ppo_clips_and_tokens_of_zero_advantage_keep_their_entropy_bonus(page):
+    old = older_log_probs()
+
     def formula(logits):
         logits /= TEMPERATURE[..., None]
         entropy = -(jax.nn.softmax(logits) * jax.nn.log_softmax(logits)).sum(-1)
-        return (ADVANTAGES * cross_entropy(logits) - 0.01 * entropy).mean(where=MASK)
+        ratio = jnp.exp(log_ratio := -cross_entropy(logits) - old)
+        gain = jnp.minimum(ratio * ADVANTAGES, ratio.clip(0.8, 1.2) * ADVANTAGES)
+        return masked_mean(-gain - 0.01 * entropy, entropy=entropy, log_ratio=log_ratio)
 
-    check(page.policy_gradient_loss, formula, LABELS, ADVANTAGES, MASK, TEMPERATURE)
+    rows = PADDED_LABELS, np.where(MASK, old, np.nan), ADVANTAGES, MASK, TEMPERATURE
+    check(page.ppo_loss, formula, *rows, has_aux=True)
+
+
+def test_ppo_without_an_old_policy_is_the_policy_gradient(page):
+    def ours(x):
+        return page.ppo_loss(x, LABELS, None, ADVANTAGES, MASK, bonus=0)[0]
+
+    def plain(x):
+        return (ADVANTAGES * cross_entropy(x)).mean(where=MASK)
+
+    assert_close(jit(jax.grad(ours))(TEACHER), jit(jax.grad(plain))(TEACHER))
+
+
+def test_a_ratio_that_overflows_and_a_forbidden_class_spoil_no_gradient(page):
+    row = np.array([0, 1, -np.inf, 2])
+    log_ratios, advantages = np.array([98, 98, 98, np.inf, -98, 0]), [1.0, 0, -1, 1, -1, 1]
+
+    def loss(*args):
+        return page.ppo_loss(*args, True, bonus=0)[0]
+
+    old = np.float32(log_softmax(row)[0] - log_ratios)
+    value, gradient = each_rows_gradient(loss, [row] * 6, [0] * 6, old, advantages)
+    assert_close(value, (np.exp(20) - 1.2 - 1.2 + 0.8 - 1) / 6)
+    assert not gradient[:5].any()
+    assert_close(gradient[5], (np.exp(log_softmax(row)) - [1, 0, 0, 0]) / 6)
 
 
 def test_actions_are_scored_within_the_samplers_set(page):
     ids = np.where(MASK[..., None], best_ids(TEACHER, K), -100)
     ids[0, :, -2:] = -100
+    ids[1, :, -1] = ids[1, :, 1]  # A repeat counts once.
     actions, weights = ids[..., 1], HIDDEN[..., 0]
 
     def formula(logits):
@@ -369,7 +437,62 @@ def test_actions_are_scored_within_the_samplers_set(page):
     def recipe(logits, weights, *args):
         return (weights * page.truncated_log_probs(logits, *args)).sum()
 
-    check(recipe, formula, weights, actions, ids, TEMPERATURE)
+    check(recipe, formula, weights, actions, ids, MASK, TEMPERATURE)
+
+
+@pytest.mark.parametrize("mode", ["no mesh", "explicit", "auto"])
+def test_a_bad_id_gives_nan(page, mode):
+    """Of 7 real classes. The tokens are: good, four bad labels, two bad ids, an absent action."""
+    labels = np.array([1, -1, -100, 7, 99, 1, 1, 2])
+    ids = np.array([[1, -100], [1, -1], [1, -100], [1, 7], [1, 0], [1, -1], [1, 7], [1, 0]])
+
+    def values(hidden, kernel, labels, ids, **names):
+        logits = jaxce.LazyLogits(hidden, kernel, num_classes=7, **names)
+        ones, stored = jnp.ones_like(labels, float), jnp.full_like(ids, -1, float)
+        top_k = page.distill_top_k(logits, stored, ids, labels, True)[1]
+        log_ratio = page.ppo_loss(logits, labels, -ones, ones, True)[1]["log_ratio"]
+        return {
+            "ppo": page.clipped_loss(log_ratio, ones) + page.clipped_loss(log_ratio, -ones),
+            "live": page.distill(logits, logits, labels, True)[1]["hard"],
+            "hard": top_k["hard"],
+            "kl": top_k["kl"],
+            "truncated": page.truncated_log_probs(logits, labels, ids, True),
+        }
+
+    arrays, specs = (KERNEL[:, 8:16], KERNEL[:, :8], labels, ids), (ROWS, COLUMNS, ROWS, ROWS)
+    names = {"class_axis_name": "model", "batch_axis_name": "data"}
+    found = meshes.run(mode, values, arrays, specs, ROWS, names, transform=jit)
+    expected = {name: [1, 2, 3, 4] for name in ("ppo", "live", "hard")}
+    expected |= {"kl": [1, 3, 5, 6], "truncated": [1, 2, 3, 4, 5, 6, 7]}
+    assert {name: np.flatnonzero(np.isnan(x)).tolist() for name, x in found.items()} == expected
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize(
+    ("recipe", "products"), [("ppo_loss", 3), ("distill_top_k", 3), ("distill", 4)]
+)
+def test_recipes_take_the_dense_codes_products_and_gather_no_logits(page, recipe, products, kind):
+    """Dense code takes one product for the logits, one for each gradient, and one for a teacher."""
+    mesh, tokens, classes = make_mesh(kind=kind), (2, 64), 16_384
+
+    def array(shape, dtype, spec=ROWS):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    head = array((*tokens, 2), "float32"), array((2, classes), "float32", COLUMNS)
+    logits = jaxce.LazyLogits(*head, class_axis_name="model", batch_axis_name="data")
+    labels, floats = array(tokens, "int32"), array(tokens, "float32")
+    rows = {
+        "ppo_loss": (labels, floats, floats),
+        "distill_top_k": (array((*tokens, K), "float32"), array((*tokens, K), "int32"), labels),
+        "distill": (logits, labels),
+    }[recipe]
+    step = jit(jax.value_and_grad(getattr(page, recipe), has_aux=True))
+    with jax.set_mesh(mesh):
+        lowered = step.lower(logits, *rows, array(tokens, "bool"))
+    assert lowered.as_text().count("stablehlo.dot_general") == products
+    # The kernel's gradient is the largest: a device's logits are 32 times that, or 8 as booleans.
+    largest = max(c.bytes for c in jaxce.spmd.collectives(lowered.compile()))
+    assert largest < 2 * (4 * 2 * classes // 4)
 
 
 def test_evaluation(page):
