@@ -11,6 +11,10 @@ WithExtras = tuple[jax.Array, Extras]
 TopK = tuple[jax.Array, jax.Array]
 
 
+def with_aux(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return logits[0], logits
+
+
 def results(x: jax.Array, lazy: jaxce.LazyLogits, reduction: str) -> None:
     assert_type(jaxce.softmax_cross_entropy(x, x, reduction=reduction), jax.Array)
     assert_type(jaxce.softmax_cross_entropy(lazy, [0, 1], extras=()), jax.Array)
@@ -22,7 +26,7 @@ def results(x: jax.Array, lazy: jaxce.LazyLogits, reduction: str) -> None:
     assert_type(jaxce.log_probs(lazy, x, temperature=x), jax.Array)
     assert_type(jaxce.log_probs(lazy, x, extras="entropy"), WithExtras)
     assert_type(jaxce.map_tokens(jax.numpy.max, lazy[:, :-1], mask=x), jax.Array)
-    assert_type(jaxce.map_tokens(lambda y: (y[0], y), x, has_aux=True), tuple[jax.Array, Any])
+    assert_type(jaxce.map_tokens(with_aux, x, has_aux=True), tuple[jax.Array, Any])
     assert_type(jaxce.top_k(lazy, 5, mask=x), TopK)
     assert_type(jaxce.top_k(lazy, 5, extras="entropy"), tuple[TopK, Extras])
 
