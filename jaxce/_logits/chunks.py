@@ -119,8 +119,10 @@ class Chunks:
         # A trip count that depends on the data would have no second derivative, and without the
         # checkpoint a second derivative would save every chunk's logits.
         checkpointed = jax.checkpoint(step, prevent_cse=False)
-        start = carry, (arranged, self._bits(arranged))
-        (carry, written), _ = lax.scan(checkpointed, start, (self._positions(), self.needed))
+        bits = self._bits(arranged)
+        # Through a `cond`, JAX 0.10 would keep the array that only derivatives need.
+        start, needed = (carry, (arranged, bits)), None if jax.tree.leaves(bits) else self.needed
+        (carry, written), _ = lax.scan(checkpointed, start, (self._positions(), needed))
         return carry, jax.tree.map(self._restore, jax.tree.map(_from_bits, *written))
 
     def _bits(self, outputs: Outputs) -> Outputs:
