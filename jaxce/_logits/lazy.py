@@ -95,7 +95,11 @@ class LazyLogits:
                 "its token axes can be indexed. For some classes' values use log_probs, or index "
                 "materialize()."
             )
-        return dataclasses.replace(self, hidden=as_floating("hidden", self.hidden)[index])
+        hidden = as_floating("hidden", self.hidden)
+        on_device = any(isinstance(entry, jax.Array) for entry in entries)
+        return dataclasses.replace(
+            self, hidden=(jnp.asarray(hidden) if on_device else hidden)[index]
+        )
 
     __iter__ = None  # Python would iterate by index, and JAX clamps an index past the end.
 

@@ -20,7 +20,8 @@ class TokenChunk(NamedTuple):
 
     Attributes:
       columns: The shard's classes, and the collectives that span all shards.
-      logits: An array `[tokens, columns]` for each of the op's logits, in at least float32.
+      logits: An array `[tokens, columns]` for each of the op's logits, in at least float32. Its
+        padding may hold NaN: `Softmax` masks it, and so does `columns.mask`.
       given: The options by name, without those that have no effect.
       kept: Which tokens count. The others are harmless rows, whose results are discarded.
       extras: The extras for each token that the caller asked for.

@@ -214,19 +214,20 @@ def _with_loop(
     may_move = not placement.left_to_compiler or bool(
         call.batch_axes or placement.split_axes(*call.token_dims)
     )
-    shards = placement.shards(CLASSES) * placement.size(placement.hinted_axes(CLASSES))
+    hinted = placement.size(placement.hinted_axes(CLASSES))
+    width = -(-max(source.shape[-1] for source in operands.sources) // hinted)
     chunk_size = kept.size if schedule.one_chunk else call.chunk_size
     has_bfloat16 = any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(operands.sources))
 
     def size_on(platform: str, copies: int) -> int:
-        return chunk_tokens(platform, kept.size, -(-call.width // shards) * copies, chunk_size)
+        return chunk_tokens(platform, kept.size, width * copies, chunk_size)
 
     def with_chunks(setting: tuple[int, bool]) -> Result:
         chunks = Chunks.of(kept, setting[0], may_move, call.may_ignore, on_cpu=setting[1])
-        if op.whole_rows:  # The compiler may put a collective of all devices in any chunk.
-            chunks = chunks.in_step(
-                placement.nontrivial(jax.sharding.get_abstract_mesh().manual_axes)
-            )
+        mesh = jax.sharding.get_abstract_mesh()
+        # The compiler may put a collective of all devices in any chunk.
+        if op.whole_rows and placement.nontrivial((*mesh.auto_axes, *mesh.explicit_axes)):
+            chunks = chunks.in_step(placement.nontrivial(mesh.manual_axes))
         return run(Loop(op, call, chunks, operands))
 
     # The platforms share one trace unless their chunks differ, or how they store bfloat16.

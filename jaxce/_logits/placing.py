@@ -165,7 +165,7 @@ def _check_row(name: str, x: Any, token_shape: tuple[int, ...]) -> None:
         raise ValueError(
             f"{name} must start with the token axes {token_shape}, with 1 for any of them, got "
             f"shape {x.shape}. Keep every token axis, as in x[:, None]; if all tokens get the same "
-            "array, pass it in shared."
+            "array, pass it in shared. A list is a pytree here, so make it an array first."
         )
 
 

@@ -28,6 +28,11 @@ from jaxce._ops.signatures import MapTokensOptions
 from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName
 from jaxce._sharding.varying import vary, varying
 
+_MIXED_TYPES = (
+    "function has a loop or a cond that mixes a constant with a token's values, which JAX cannot "
+    "type on a shard of the tokens. Add jnp.zeros_like(logits[0]) to that constant."
+)
+
 
 @overload
 def map_tokens(
@@ -115,6 +120,11 @@ def map_tokens(
             "shared must be a dict whose keys name keyword arguments of function, such as "
             f"{{'scale': scale}}, got {type(shared).__name__}."
         )
+    if any(map(_is_one_key, jax.tree.leaves(arrays))) and getattr(logits, "ndim", 1) > 1:
+        raise ValueError(
+            "arrays holds a single key. For a draw for each token, pass jax.random.split(key, "
+            "token_shape); for one draw that all tokens share, pass the key in shared."
+        )
     rows, row_structure = _named_leaves("arrays", arrays)
     whole, shared_structure = _named_leaves("shared", dict(shared))
     lazy = {name: x for name, x in rows.items() if isinstance(x, LazyLogits)}
@@ -143,20 +153,24 @@ def map_tokens(
         mesh=mesh,
     )
     names = "logits", *lazy
-    try:
-        return run_op(_MapTokens(_TokenFunction(of_leaves, bool(has_aux)), names))
-    except _FailsOnShards:
-        result = run_op(_MapAllTokens(_TokenFunction(of_leaves, bool(has_aux)), names))
-    warn(
-        "function has a loop or a cond that mixes constants with a token's values, which JAX "
-        "cannot type on a shard of the tokens. So no token is skipped, and the kernel's gradient "
-        "may cross devices in every chunk. Use jnp.zeros_like(logits[0]) + the constant instead."
-    )
-    return result
+    for op in (_MapTokens, _MapAllTokens):
+        try:
+            result = run_op(op(_TokenFunction(of_leaves, bool(has_aux)), names))
+        except _FailsOnShards as error:
+            cause = error.__cause__
+            continue
+        if not op.splits_tokens:
+            warn(f"{_MIXED_TYPES} Until then no token is skipped, and the traffic may be high.")
+        return result
+    raise TypeError(_MIXED_TYPES) from cause
 
 
-class _FailsOnShards(TypeError):
+class _FailsOnShards(Exception):
     """The caller's function could be traced on ordinary arrays, but not inside a `shard_map`."""
+
+
+def _is_one_key(x: object) -> bool:
+    return isinstance(x, jax.Array) and not x.ndim and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _named_leaves(name: str, tree: object) -> tuple[dict[str, Any], Any]:
@@ -164,7 +178,8 @@ def _named_leaves(name: str, tree: object) -> tuple[dict[str, Any], Any]:
     leaves, structure = jax.tree.flatten_with_path(
         keys_as_integers(tree), is_leaf=lambda x: isinstance(x, LazyLogits)
     )
-    return {name + jax.tree_util.keystr(path): x for path, x in leaves}, structure
+    paths = (jax.tree_util.keystr(path).removesuffix(".key_data") for path, _ in leaves)
+    return {name + path: x for path, (_, x) in zip(paths, leaves, strict=True)}, structure
 
 
 class _TokenFunction:
@@ -209,7 +224,7 @@ class _TokenFunction:
             try:
                 closed = jax.make_jaxpr(lambda a, b: self._results(a | b))(one, shared)
             except TypeError as error:
-                raise _FailsOnShards(str(error)) from error
+                raise _FailsOnShards from error
             flags = [True] * len(rows) + [False] * len(shared)
             self._traced = core.ClosedJaxpr(keep_keys_apart(closed.jaxpr, flags), closed.consts)
         traced = self._traced
@@ -274,6 +289,9 @@ class _MapTokens(Op):
 
     def formula(self, chunk: TokenChunk) -> Results:
         return self._apply(chunk.kept, chunk.logits, chunk.given)
+
+    def cpu_footprint(self) -> int:
+        return len(self.names)
 
     def outputs(self, call: Call) -> frozenset[str]:
         return frozenset(self.function.aux_names)

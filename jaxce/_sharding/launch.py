@@ -165,8 +165,10 @@ def on_auto_axes(
 
     typed = {dim: tuple(a for a in own if a in axes) for dim, own in placement.split}
     out_specs = jax.tree.map(lambda dims: to_spec(dims, typed), out_dims)
+    turned = jax.sharding.auto_axes(inside, axes=axes, out_sharding=out_specs)
+    # The caller's `shard_map` could not save residuals that are typed for another mesh.
     with on_mesh(placement):
-        return jax.sharding.auto_axes(inside, axes=axes, out_sharding=out_specs)(*operands)
+        return (jax.checkpoint(turned) if placement.mesh.manual_axes else turned)(*operands)
 
 
 def on_mesh(placement: Placement) -> contextlib.AbstractContextManager[object]:

@@ -12,7 +12,7 @@ from jax.nn import log_softmax
 from jax.sharding import AxisType
 
 import jaxce
-from tests.meshes import make_mesh, put, run
+from tests.meshes import make_mesh, only, put, run
 
 NAMES = {"class_axis_name": "model", "batch_axis_name": "data"}
 WIDTH, CLASSES = 12, 11
@@ -283,6 +283,7 @@ def test_products_traffic_and_memory(kind, reduction, trained, products):
         (lambda x: (x[0], "a"), {"has_aux": True}, TypeError, "each leaf of aux"),
         (lambda x, y: x[y], {"arrays": np.arange(7)}, ValueError, r"arrays\[0\] must start with"),
         (lambda x, y: x[0], {"arrays": {"t": 0.5}}, ValueError, r"arrays\[0\]\['t'\] .* in shared"),
+        (lambda x, key: x[0], {"arrays": jax.random.key(0)}, ValueError, "jax.random.split"),
         (lambda x: x[0], {"shared": 0.5}, TypeError, "shared must be a dict"),
         (np.ones(3), {}, TypeError, "function must come first"),
     ],
@@ -341,3 +342,22 @@ def test_log_probs_takes_a_mask():
     ids = np.where(MASK, LABELS, 99)[..., None]
     found = jaxce.log_probs(jaxce.LazyLogits(JUNK[0], KERNEL), ids, mask=MASK)
     close(found, MASK[..., None] * np.take_along_axis(log_softmax(HIDDEN @ KERNEL), ids % 12, -1))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_grad_outside_a_shard_map_that_leaves_an_explicit_class_axis(reduction):
+    op = ours(ppo, reduction=reduction, batch_axis_name="data")
+    out = P("data") if reduction == "none" else P(), P("data")
+    with jax.set_mesh(mesh := make_mesh()):
+        mapped = jax.shard_map(op, in_specs=only("data", SPECS), out_specs=out, axis_names={"data"})
+        found = jax.device_get(with_gradients(mapped)(*put(mesh, JUNK, SPECS)))
+    jax.tree.map(close, found, with_gradients(dense(ppo, reduction))(*CLEAN))
+
+
+def test_where_every_axis_is_manual_no_device_waits_for_another():
+    def op(logits):
+        return jaxce.map_tokens(jnp.max, logits, mask=logits[:, 0] > 0, chunk_size=1)
+
+    mesh = make_mesh((2, 1))
+    mapped = jax.jit(jax.shard_map(op, mesh=mesh, in_specs=P("data"), out_specs=P("data")))
+    assert not jaxce.spmd.collectives(mapped.lower(put(mesh, KERNEL, P("data"))).compile())
