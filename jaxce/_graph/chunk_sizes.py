@@ -15,7 +15,7 @@ from jaxce._core.platforms import on_platform
 from jaxce._graph.edges import Edges
 
 Result = TypeVar("Result")
-Loop = Callable[[int, Edges, Sequence[jax.Array]], Result]
+EdgeLoop = Callable[[int, Edges, Sequence[jax.Array]], Result]
 
 DEFAULT_CHUNKS = {"cpu": (2**18, 1), "tpu": (2**24, 128), "default": (2**26, 1)}
 """For each platform: how many entries (edges times features) a chunk holds, and a least row width.
@@ -49,7 +49,7 @@ def chunk_sizes(edges: Edges, width: int, examples: int = 1) -> dict[str, int]:
 
 
 def with_chunk_size(
-    loop: Loop[Result], edges: Edges, arrays: Sequence[jax.Array], width: int
+    loop: EdgeLoop[Result], edges: Edges, arrays: Sequence[jax.Array], width: int
 ) -> Result:
     """Returns `loop(size, edges, arrays)`, with the caller's chunk size or the default.
 
@@ -58,7 +58,7 @@ def with_chunk_size(
     return _sized(loop, width, 1)(edges, list(arrays))
 
 
-def _sized(loop: Loop[Result], width: int, examples: int) -> Callable[..., Result]:
+def _sized(loop: EdgeLoop[Result], width: int, examples: int) -> Callable[..., Result]:
     @jax.jit  # So that the loop is traced once for all its uses below.
     def plain(edges: Edges, arrays: Sequence[jax.Array]) -> Result:
         sizes = chunk_sizes(edges, width, examples)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxce._core.autodiff import with_derivative_of
 from jaxce._core.checks import AnyArray, in_range, is_floating
 from jaxce._graph.edges import At, Edges
-from jaxce._graph.messages import Message
+from jaxce._graph.fixed.messages import Message
 
 Results = TypeVar("Results")
 

@@ -4,7 +4,7 @@ Derivatives only read marks, one bit for each entry of each message, that the fo
 
 Two compilations of one formula need not round alike, so in general a recomputed message cannot be
 compared with an extreme. `find_leaders` therefore marks the winners in the pass that finds the
-extremes. `compare_with_peak` is faster, for messages that have only one way to round.
+extremes. `fixed/peaks.py` is faster, for messages that have only one way to round.
 """
 
 import math
@@ -16,9 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxce._core.checks import is_floating
-from jaxce._graph.chunk_sizes import chunk_sizes
 from jaxce._graph.edges import At, Chunk, Edges
-from jaxce._graph.messages import Features, Message
 from jaxce._graph.sweep import Apply, empty_total, fold, result_types, sum_at_receivers, sweep
 from jaxce._sharding.merge import Axes
 from jaxce._sharding.varying import pmax, pmin, vary, varying
@@ -56,29 +54,6 @@ class Winners(NamedTuple, Generic[Leaf]):
     ties: Leaf | None
 
 
-def find_peak(edges: Edges, message: Message, op: MinOrMax, features: Features) -> jax.Array:
-    """The extreme of each node's messages, over the edges of every device."""
-    local = sweep(edges, message, message.inputs(features), At.RECEIVER, op)
-    return peak_of_devices(edges.axes, op, local)
-
-
-def compare_with_peak(
-    edges: Edges, message: Message, op: MinOrMax, split_ties: bool, features: Features
-) -> Winners[jax.Array]:
-    """Finds the extremes in one pass, and in a second the `repeatable` messages that equal them."""
-    width = max(math.prod(array.shape[1:]) for array in features)
-    one_chunk = chunk_sizes(edges, width)["cpu"] == edges.count
-    features = [_pinned(array, one_chunk) if is_floating(array) else array for array in features]
-    peak = find_peak(edges, message, op, features)
-    marks = sweep(
-        edges,
-        lambda peak, *rows: _pack(_same(message(*rows), peak)),
-        [(At.RECEIVER, peak), *message.inputs(features)],
-        At.EDGE,
-    )
-    return _with_ties(edges, split_ties, peak, marks)
-
-
 def find_leaders(
     apply: Apply, op: MinOrMax, size: int, edges: Edges, arrays: Sequence[jax.Array]
 ) -> list[Leaders]:
@@ -93,13 +68,13 @@ def find_leaders(
     def update(chunk: Chunk, leaders: Leaders, messages: jax.Array) -> Leaders:
         # The peak and the marks must come from the very same messages. And the old peak must be
         # read before it is written, or XLA would copy every node's peak for each chunk.
-        messages, before = _stored(messages, chunk.read(At.RECEIVER, leaders.peak))
+        messages, before = stored(messages, chunk.read(At.RECEIVER, leaders.peak))
         peak = chunk.write(At.RECEIVER, op, leaders.peak, messages)
         after = chunk.read(At.RECEIVER, peak)
-        overtaken = jnp.where(_same(before, after), edges.count, chunk.start + chunk.size)
+        overtaken = jnp.where(same(before, after), edges.count, chunk.start + chunk.size)
         return Leaders(
             peak,
-            chunk.write(At.EDGE, "add", leaders.marks, _pack(_same(messages, after))),
+            chunk.write(At.EDGE, "add", leaders.marks, pack(same(messages, after))),
             chunk.write(At.RECEIVER, "min", leaders.overtaken, overtaken),
         )
 
@@ -112,14 +87,14 @@ def find_leaders(
 def settle(edges: Edges, op: MinOrMax, split_ties: bool, leaders: Leaders) -> Winners[jax.Array]:
     """Clears the marks that a later chunk or another device has beaten, and counts the rest."""
     peak = peak_of_devices(edges.axes, op, leaders.peak)
-    overtaken = jnp.where(_same(leaders.peak, peak), leaders.overtaken, 0)
+    overtaken = jnp.where(same(leaders.peak, peak), leaders.overtaken, 0)
 
     def still_leading(marks: jax.Array, position: jax.Array, overtaken: jax.Array) -> jax.Array:
-        return marks & _pack(lax.expand_dims(position, range(1, overtaken.ndim)) < overtaken)
+        return marks & pack(lax.expand_dims(position, range(1, overtaken.ndim)) < overtaken)
 
     positions = jnp.arange(edges.count, dtype=jnp.int32)
     inputs = [(At.EDGE, leaders.marks), (At.EDGE, positions), (At.RECEIVER, overtaken)]
-    return _with_ties(edges, split_ties, peak, sweep(edges, still_leading, inputs, At.EDGE))
+    return with_ties(edges, split_ties, peak, sweep(edges, still_leading, inputs, At.EDGE))
 
 
 def peak_of_devices(axes: Axes, op: MinOrMax, local: jax.Array) -> jax.Array:
@@ -135,9 +110,10 @@ def only_winners(marks: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.where(_unpack(marks, rows.shape[1:]), rows, 0)
 
 
-def _with_ties(
+def with_ties(
     edges: Edges, split_ties: bool, peak: jax.Array, marks: jax.Array
 ) -> Winners[jax.Array]:
+    """The winners that `marks` sets, counted at each node if they are to share a cotangent."""
     if not split_ties:
         return Winners(peak, marks, None)
     shape = peak.shape[1:]
@@ -147,18 +123,7 @@ def _with_ties(
     return Winners(peak, marks, ties)
 
 
-def _pinned(array: jax.Array, one_chunk: bool) -> jax.Array:
-    """Makes every later pass read the very same `array`, and not compute its own.
-
-    On a CPU `_stored` makes a copy, which a pass over several chunks does not need: the operands of
-    a loop are in memory anyway.
-    """
-    if one_chunk:
-        return _stored(array)[0]
-    return lax.platform_dependent(array, cpu=lambda a: a, default=lax.optimization_barrier)
-
-
-def _stored(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+def stored(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Makes XLA write all `arrays` to memory here, and not compute them anew in each later kernel.
 
     The CPU back end of JAX 0.10 fuses through a barrier but not through a loop, so on a CPU a loop
@@ -173,11 +138,12 @@ def _stored(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     )
 
 
-def _same(a: jax.Array, b: jax.Array) -> jax.Array:
+def same(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Equality, under which NaN equals NaN."""
     return (a == b) | (jnp.isnan(a) & jnp.isnan(b))
 
 
-def _pack(flags: jax.Array) -> jax.Array:
+def pack(flags: jax.Array) -> jax.Array:
     """Packs each row's flags into bytes. Bit `b` of the bytes holds the `b`-th eighth of a row."""
     flags = flags.reshape(len(flags), math.prod(flags.shape[1:])).astype(jnp.uint8)
     flags = jnp.pad(flags, [(0, 0), (0, -flags.shape[1] % 8)])

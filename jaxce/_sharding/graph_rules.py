@@ -11,6 +11,7 @@ from jaxce._core.checks import AnyArray, ArrayLike
 from jaxce._sharding.merge import Layout, Rule, as_operand
 
 EDGES = "edges"
+BATCH = "examples"
 Shaped: TypeAlias = AnyArray | jax.ShapeDtypeStruct
 
 

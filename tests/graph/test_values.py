@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxce import graph
-from jaxce._graph import messages
+from jaxce._graph.fixed import messages
 from tests.graph import oracle
 from tests.graph.oracle import assert_close, random_graph, with_gradients
 

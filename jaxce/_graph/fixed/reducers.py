@@ -5,28 +5,24 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxce._core.autodiff import with_derivative_of
 from jaxce._core.rows import keep_rows
-from jaxce._graph.bundles import sum_by
+from jaxce._graph.degrees import divide_among, in_degree
 from jaxce._graph.edges import At, Chunk, Edges
-from jaxce._graph.messages import Features, Gradients, Message, Saved, feature_gradients
+from jaxce._graph.fixed.messages import Features, Gradients, Message, Residuals, feature_gradients
+from jaxce._graph.fixed.peaks import compare_with_peak, find_peak
+from jaxce._graph.prepared.bundles import sum_by
 from jaxce._graph.sweep import run_chunked, sum_at_receivers
 from jaxce._graph.winners import (
     MinOrMax,
     Winners,
-    compare_with_peak,
     find_leaders,
-    find_peak,
     only_winners,
     settle,
 )
 from jaxce._sharding.varying import psum
-
-REDUCE_OPS = ("sum", "mean", "min", "max")
-TIES = ("split", "all")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,18 +34,18 @@ class Total:
 
     def forward(
         self, edges: Edges, features: Features, wanted: Sequence[bool]
-    ) -> tuple[jax.Array, Saved[jax.Array]]:
+    ) -> tuple[jax.Array, Residuals[jax.Array]]:
         local = sum_by(edges, self.message, self.message.inputs(features), At.RECEIVER)
         total = psum(local, edges.axes)
         degree = in_degree(edges) if self.mean else None
-        return divide_among(total, degree).astype(self.message.dtype), Saved(degree=degree)
+        return divide_among(total, degree).astype(self.message.dtype), Residuals(degree=degree)
 
     def backward(
         self,
         edges: Edges,
         features: Features,
         wanted: Sequence[bool],
-        saved: Saved[jax.Array],
+        saved: Residuals[jax.Array],
         g: jax.Array,
     ) -> Gradients:
         share = divide_among(g.astype(self.message.wide), saved.degree)
@@ -66,11 +62,11 @@ class Extreme:
 
     def forward(
         self, edges: Edges, features: Features, wanted: Sequence[bool]
-    ) -> tuple[jax.Array, Saved[jax.Array]]:
+    ) -> tuple[jax.Array, Residuals[jax.Array]]:
         if any(wanted):
             peak, saved = self._with_winners(edges, features)
         else:
-            peak, saved = find_peak(edges, self.message, self.op, features), Saved()
+            peak, saved = find_peak(edges, self.message, self.op, features), Residuals()
         return keep_rows(in_degree(edges) > 0, peak).astype(self.message.dtype), saved
 
     def backward(
@@ -78,7 +74,7 @@ class Extreme:
         edges: Edges,
         features: Features,
         wanted: Sequence[bool],
-        saved: Saved[jax.Array],
+        saved: Residuals[jax.Array],
         g: jax.Array,
     ) -> Gradients:
         assert saved.marks is not None
@@ -86,7 +82,9 @@ class Extreme:
         inputs = [(At.EDGE, saved.marks), (At.RECEIVER, share)]
         return feature_gradients(edges, self.message, features, wanted, inputs, only_winners)
 
-    def _with_winners(self, edges: Edges, features: Features) -> tuple[jax.Array, Saved[jax.Array]]:
+    def _with_winners(
+        self, edges: Edges, features: Features
+    ) -> tuple[jax.Array, Residuals[jax.Array]]:
         peak, marks, ties = self._winners(edges, lax.stop_gradient(features))
         # A second derivative differentiates this forward pass. The peak gets the derivative of the
         # winners' sum, so that it follows the tie rule too. XLA drops the sum's unused value.
@@ -96,7 +94,7 @@ class Extreme:
             [(At.EDGE, marks), *self.message.inputs(features)],
         )
         peak = with_derivative_of(peak, divide_among(total, ties))
-        return peak, Saved(ties=ties, marks=marks)
+        return peak, Residuals(ties=ties, marks=marks)
 
     def _winners(self, edges: Edges, features: Features) -> Winners[jax.Array]:
         if self.message.repeatable:
@@ -108,20 +106,3 @@ class Extreme:
         loop = functools.partial(find_leaders, apply, self.op)
         (leaders,) = run_chunked(loop, apply, edges, features)
         return settle(edges, self.op, self.split_ties, leaders)
-
-
-def in_degree(edges: Edges) -> jax.Array:
-    """The number of edges that arrive at each node."""
-    return sum_at_receivers(
-        dataclasses.replace(edges, senders=None, sorted=None),
-        lambda receivers: jnp.ones_like(receivers, jnp.int32),
-        [(At.EDGE, edges.receivers)],
-    )
-
-
-def divide_among(total: jax.Array, count: jax.Array | None) -> jax.Array:
-    """Divides `total` by a `count` for each node or for each entry. None and 0 count as 1."""
-    if count is None:
-        return total
-    count = lax.expand_dims(count, range(count.ndim, total.ndim))
-    return total / jnp.maximum(count, 1).astype(total.dtype)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxce._core.checks import ArrayLike, as_array
 from jaxce._core.keys import keys_as_integers, restore_keys
-from jaxce._graph.arguments import result_dtype
+from jaxce._graph.checks import result_dtype
 from jaxce._graph.edges import At
 
 PyTree: TypeAlias = Any

@@ -12,8 +12,8 @@ from jax import lax
 
 from jaxce._core.checks import accumulator_dtype
 from jaxce._core.products import dot
-from jaxce._graph.bundles import sum_by
 from jaxce._graph.edges import At, Edges, Input
+from jaxce._graph.prepared.bundles import sum_by
 from jaxce._sharding.varying import varying
 
 Leaf = TypeVar("Leaf")
@@ -35,7 +35,7 @@ def _dot(x: jax.Array, y: jax.Array) -> jax.Array:
 _OPS: dict[str, Callable[..., jax.Array]] = {**MESSAGE_OPS, "dot": _dot, "copy": lambda x: x}
 
 
-class Saved(NamedTuple, Generic[Leaf]):
+class Residuals(NamedTuple, Generic[Leaf]):
     """What an op's forward pass keeps for its backward pass, besides the operands.
 
     Attributes:

@@ -1,17 +1,16 @@
-"""What the ops with a message function do between their signatures and their reducers."""
+"""Traces the caller's function for a chunk, and hands it to a reducer or to the reference."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxce._core.checks import (
-    AnyArray,
     ArrayLike,
-    as_array,
-    as_implementation,
     in_range,
     is_integer,
 )
@@ -19,28 +18,24 @@ from jaxce._core.draws import Draw
 from jaxce._core.keys import keys_as_integers, restore_keys
 from jaxce._core.platforms import on_platform
 from jaxce._core.rows import keep_rows
-from jaxce._graph import learned, reference
-from jaxce._graph.adjacency import Adjacency, read_graph
-from jaxce._graph.arguments import (
-    as_chunk_size,
-    as_node_count,
-    check_senders,
-    fit_int32,
-    place_edges,
+from jaxce._graph import reference
+from jaxce._graph.checks import (
     result_dtype,
 )
 from jaxce._graph.chunk_sizes import LEARNED_CHUNKS, default_sizes
+from jaxce._graph.dispatch import GraphCall, Named
 from jaxce._graph.edges import At, Chunk, Edges
-from jaxce._graph.linen_state import may_use_linen, repeatable
-from jaxce._graph.message_function import CheckedFunction, MessageFunction, PyTree
-from jaxce._graph.passes import Pass, widen
-from jaxce._graph.randomness import checked_sizes
-from jaxce._graph.shards import dims_of
-from jaxce._graph.tracing import Traced, trace
+from jaxce._graph.learned import reducers
+from jaxce._graph.learned.edge_pass import Pass, widen
+from jaxce._graph.learned.linen_state import may_use_linen, repeatable
+from jaxce._graph.learned.message_function import CheckedFunction, MessageFunction, PyTree
+from jaxce._graph.learned.randomness import checked_sizes
+from jaxce._graph.learned.shards import dims_of
+from jaxce._graph.learned.tracing import Traced, trace
 from jaxce._sharding.graph_rules import EDGES, over_rows
 from jaxce._sharding.launch import distribute, gather, on_mesh
-from jaxce._sharding.merge import as_axes
-from jaxce._sharding.placement import AnyMesh, AxisName, Placement
+from jaxce._sharding.merge import Rule, as_axes
+from jaxce._sharding.placement import Placement
 from jaxce._sharding.varying import vary, varying
 
 _PLACES = {"edges": At.EDGE, "sender_nodes": At.SENDER, "receiver_nodes": At.RECEIVER}
@@ -48,98 +43,94 @@ _PROBE = 1024
 """The edges for which the function is first traced, to find how wide its rows get."""
 
 
-def dispatch_learned(
-    message_fn: MessageFunction,
-    senders: ArrayLike | Adjacency,
-    receivers: ArrayLike | None,
-    trees: tuple[PyTree, PyTree, PyTree],
-    *,
-    reduction: str,
-    ties: str = "split",
-    with_edges: bool = False,
-    out_size: int | None,
-    edge_axis_name: AxisName,
-    mesh: AnyMesh | None,
-    chunk_size: int | None,
-    implementation: str | None,
-) -> PyTree:
-    """Runs an op on `message_fn(*trees)`. `reduction` is a reduce op, or "attention"."""
-    if not callable(message_fn):
+@dataclasses.dataclass(frozen=True, eq=False)
+class LearnedEngine:
+    """An op on the messages that the caller's function returns.
+
+    Attributes:
+      message_fn: The function.
+      structure: The pytree structure of its three arguments.
+      reduction: A reduce op, or "attention".
+      ties: The tie rule of min and max.
+      with_edges: Whether the function returns new edges after the messages.
+    """
+
+    message_fn: MessageFunction
+    structure: jax.tree_util.PyTreeDef
+    reduction: str
+    ties: str = "split"
+    with_edges: bool = False
+    node_arguments: ClassVar[tuple[str, str]] = ("sender_nodes", "receiver_nodes")
+    reduces: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if not callable(self.message_fn):
+            raise TypeError(
+                "message_fn must be a function of (edges, sender_nodes, receiver_nodes), "
+                f"got {type(self.message_fn).__name__}. It is the first argument."
+            )
+
+    def rule(self, nodes: Named, edges: Named, indices: Named, batched: bool) -> Rule:
+        return over_rows(nodes, edges, indices)
+
+    def default_out_size(self, num_senders: int | None) -> int:
         raise TypeError(
-            "message_fn must be a function of (edges, sender_nodes, receiver_nodes), "
-            f"got {type(message_fn).__name__}. It is the first argument."
+            "out_size, the number of receiving nodes, is required without receiver_nodes."
         )
-    implementation = as_implementation(implementation)
-    index, adjacency = read_graph({"senders": senders, "receivers": receivers})
-    trees = keys_as_integers(trees)
-    named = [
-        (at, argument + jax.tree_util.keystr(path), leaf)
+
+    def run(self, call: GraphCall) -> PyTree:
+        placement, places = call.placement, call.places
+        function = CheckedFunction(
+            repeatable(self.message_fn), self.structure, self.reduction, self.with_edges
+        )
+        sizes = (call.num_senders, call.num_receivers, call.chunk_size)
+        run = _run_reference if call.reference else _run
+        operands = [call.senders, call.receivers], list(call.arrays.values())
+        count = call.receivers.shape[0]
+        empty = isinstance(count, int) and not count
+
+        def read(index: list[jax.Array], arrays: list[jax.Array]) -> tuple[Edges, list[jax.Array]]:
+            (senders, receivers), arrays = jax.tree.map(jnp.asarray, (index, arrays))
+            if empty:
+                # Few functions can be traced on no rows, so each shard gets one edge of padding.
+                senders = receivers = vary(jnp.full(placement.shards(EDGES), -1), varying(index))
+                arrays = [
+                    jnp.zeros((len(senders), *x.shape[1:]), x.dtype) if at is At.EDGE else x
+                    for at, x in zip(places, arrays, strict=True)
+                ]
+            return Edges(senders, receivers, *sizes, placement.axes(EDGES)), arrays
+
+        if may_use_linen(self.message_fn):
+            # Linen keeps the parameters and whatever `setup` computes in a layer's first call. That
+            # call must therefore be in the caller's own trace. Under jit it is dead code.
+            size = count if call.reference else _first_size(placement, count, call.chunk_size)
+            size = 1 if empty else size
+            rows = jax.jit(lambda *x: _real_rows(placement, places, size, *read(*x)))(*operands)
+            function(size, *rows)
+
+        # What the function closes over may have changed since the last call, so it is traced anew.
+        @jax.jit
+        def op(index: list[jax.Array], arrays: list[jax.Array]) -> PyTree:
+            edges, arrays = read(index, arrays)
+            result = run(function, self.ties, placement, edges, places, arrays)
+            if empty and self.with_edges:
+                result = result[0], jax.tree.map(lambda x: x[:0], gather(placement, result[1]))
+            return restore_keys(result)
+
+        return op(*operands)
+
+
+def flatten_rows(
+    edges: PyTree, sender_nodes: PyTree, receiver_nodes: PyTree
+) -> tuple[dict[str, tuple[At, ArrayLike]], jax.tree_util.PyTreeDef]:
+    """The arrays of the three pytrees as `dispatch` takes them, and their structure."""
+    trees = keys_as_integers((edges, sender_nodes, receiver_nodes))
+    operands = {
+        argument + jax.tree_util.keystr(path): (at, leaf)
         for (argument, at), tree in zip(_PLACES.items(), trees, strict=True)
         for path, leaf in jax.tree.leaves_with_path(tree)
-    ]
-    places = [at for at, *_ in named]
-    arrays = {name: as_array(name, x) for _, name, x in named}
-    by_place = {at: {name: arrays[name] for a, name, _ in named if a is at} for at in At}
-    nodes = by_place[At.SENDER] | by_place[At.RECEIVER]
-    rule = over_rows(nodes, by_place[At.EDGE], index)
-
-    num_senders, num_receivers = _rows(by_place[At.SENDER]), _rows(by_place[At.RECEIVER])
-    if adjacency is not None:
-        out_size = adjacency._check_sizes(
-            {"the rows of sender_nodes": num_senders},
-            {"the rows of receiver_nodes": num_receivers, "out_size": out_size},
-        )
-    out_size = _out_size(out_size, num_receivers)
-    if num_senders is not None and adjacency is None:
-        source = "the rows of sender_nodes"
-        check_senders(index["senders"], index["receivers"], num_senders, out_size, source)
-    placement = place_edges(
-        rule,
-        nodes,
-        out_size,
-        edge_axis_name=edge_axis_name,
-        mesh=mesh,
-        implementation=implementation,
-        reduces=True,
-    )
-    structure = jax.tree.structure(trees)
-    function = CheckedFunction(repeatable(message_fn), structure, reduction, with_edges)
-    sizes = (num_senders or 0, out_size, as_chunk_size(chunk_size))
-    run = _run_reference if implementation == "reference" else _run
-
-    operands = [fit_int32(x) for x in index.values()], list(arrays.values())
-    count = index["receivers"].shape[0]
-    empty = isinstance(count, int) and not count
-
-    def read(index: list[jax.Array], arrays: list[jax.Array]) -> tuple[Edges, list[jax.Array]]:
-        (senders, receivers), arrays = jax.tree.map(jnp.asarray, (index, arrays))
-        if empty:
-            # Few functions can be traced on no rows, so each shard gets one edge of padding.
-            senders = receivers = vary(jnp.full(placement.shards(EDGES), -1), varying(index))
-            arrays = [
-                jnp.zeros((len(senders), *x.shape[1:]), x.dtype) if at is At.EDGE else x
-                for at, x in zip(places, arrays, strict=True)
-            ]
-        return Edges(senders, receivers, *sizes, placement.axes(EDGES)), arrays
-
-    if may_use_linen(message_fn):
-        # Linen keeps the parameters and whatever `setup` computes in a layer's first call. That
-        # call must therefore be in the caller's own trace. Under jit it is dead code.
-        size = count if run is _run_reference else _first_size(placement, count, sizes[-1])
-        size = 1 if empty else size
-        rows = jax.jit(lambda *x: _real_rows(placement, places, size, *read(*x)))(*operands)
-        function(size, *rows)
-
-    # What the function closes over may have changed since the last call, so it is traced anew.
-    @jax.jit
-    def op(index: list[jax.Array], arrays: list[jax.Array]) -> PyTree:
-        edges, arrays = read(index, arrays)
-        result = run(function, ties, placement, edges, places, arrays)
-        if empty and with_edges:
-            result = result[0], jax.tree.map(lambda x: x[:0], gather(placement, result[1]))
-        return restore_keys(result)
-
-    return op(*operands)
+    }
+    return operands, jax.tree.structure(trees)
 
 
 def _first_size(placement: Placement, count: int, chunk_size: int | None) -> int:
@@ -199,9 +190,9 @@ def _run(
         )
         operands = arrays + gather(placement, [jnp.asarray(p) for p in parameters])
         if reduction == "attention":
-            reduced = learned.attend(spec, edges, operands)
+            reduced = reducers.attend(spec, edges, operands)
         else:
-            reduced = learned.reduce(spec, edges, operands, reduction, ties)
+            reduced = reducers.reduce(spec, edges, operands, reduction, ties)
         return function.to_result(traced.results, reduced)
 
     def draws_for(size: int) -> Sequence[Draw]:
@@ -268,26 +259,3 @@ def _to_wide(
         x if at is At.EDGE else widen(x.astype(result_dtype([x.dtype], divides)))
         for at, x in zip(targets, results, strict=True)
     ]
-
-
-def _rows(nodes: Mapping[str, AnyArray]) -> int | None:
-    """The number of rows that all of `nodes` have, or None if there are no arrays."""
-    rows = {name: as_node_count(f"len({name})", x.shape[0]) for name, x in nodes.items()}
-    if len(set(rows.values())) > 1:
-        found = ", ".join(f"{name} has {n}" for name, n in rows.items())
-        raise ValueError(
-            f"The arrays must each have a row for every node, but {found}. "
-            "Let message_fn close over an array that is not per node."
-        )
-    return next(iter(rows.values()), None)
-
-
-def _out_size(given: int | None, rows: int | None) -> int:
-    if given is None and rows is None:
-        raise TypeError(
-            "out_size, the number of receiving nodes, is required without receiver_nodes."
-        )
-    size = as_node_count("out_size", rows if given is None else given)
-    if rows is not None and size != rows:
-        raise ValueError(f"out_size is {size}, but receiver_nodes has {rows} rows. Leave it out.")
-    return size

@@ -3,12 +3,12 @@
 import jax
 
 from jaxce._core.checks import ArrayLike
-from jaxce._graph.adjacency import Adjacency
-from jaxce._graph.arguments import as_op
+from jaxce._graph.checks import REDUCE_OPS, TIES, as_op
 from jaxce._graph.dispatch import dispatch
 from jaxce._graph.edges import At
-from jaxce._graph.messages import MESSAGE_OPS
-from jaxce._graph.reducers import REDUCE_OPS, TIES
+from jaxce._graph.fixed.engine import FixedEngine
+from jaxce._graph.fixed.messages import MESSAGE_OPS
+from jaxce._graph.prepared.adjacency import Adjacency
 from jaxce._sharding.placement import AnyMesh, AxisName
 
 
@@ -59,12 +59,15 @@ def send_ue_recv(
       >>> jaxce.graph.send_ue_recv(x, weights, [0, 1, 2], [1, 1, 0], message_op="mul").tolist()
       [[10.0, 12.0], [31.0, 42.0], [0.0, 0.0]]
     """
-    return dispatch(
-        {"x": (At.SENDER, x), "y": (At.EDGE, y)},
-        {"senders": senders, "receivers": receivers},
+    engine = FixedEngine(
         message_op=as_op("message_op", message_op, MESSAGE_OPS),
         reduction=as_op("reduce_op", reduce_op, REDUCE_OPS),
         ties=as_op("ties", ties, TIES),
+    )
+    return dispatch(
+        engine,
+        {"x": (At.SENDER, x), "y": (At.EDGE, y)},
+        {"senders": senders, "receivers": receivers},
         out_size=out_size,
         edge_axis_name=edge_axis_name,
         mesh=mesh,
@@ -108,11 +111,13 @@ def send_u_recv(
       >>> jaxce.graph.send_u_recv(x, [0, 1, 2], [0, 0, 1], reduce_op="max").tolist()
       [-2.0, 7.0, 0.0]
     """
+    engine = FixedEngine(
+        reduction=as_op("reduce_op", reduce_op, REDUCE_OPS), ties=as_op("ties", ties, TIES)
+    )
     return dispatch(
+        engine,
         {"x": (At.SENDER, x)},
         {"senders": senders, "receivers": receivers},
-        reduction=as_op("reduce_op", reduce_op, REDUCE_OPS),
-        ties=as_op("ties", ties, TIES),
         out_size=out_size,
         edge_axis_name=edge_axis_name,
         mesh=mesh,
@@ -155,11 +160,13 @@ def segment_reduce(
       >>> jaxce.graph.segment_reduce(y, [0, 0, 2, -1], out_size=3, reduce_op="mean").tolist()
       [1.5, 0.0, 4.0]
     """
+    engine = FixedEngine(
+        reduction=as_op("reduce_op", reduce_op, REDUCE_OPS), ties=as_op("ties", ties, TIES)
+    )
     return dispatch(
+        engine,
         {"y": (At.EDGE, y)},
         {"receivers": receivers},
-        reduction=as_op("reduce_op", reduce_op, REDUCE_OPS),
-        ties=as_op("ties", ties, TIES),
         out_size=out_size,
         edge_axis_name=edge_axis_name,
         mesh=mesh,
@@ -202,11 +209,13 @@ def send_uv(
       >>> jaxce.graph.send_uv(x, x, [0, 1, 0], [1, 1, -1], message_op="dot").tolist()
       [[11.0], [25.0], [0.0]]
     """
+    engine = FixedEngine(
+        message_op=as_op("message_op", message_op, (*MESSAGE_OPS, "dot")), reduction=None
+    )
     return dispatch(
+        engine,
         {"x": (At.SENDER, x), "y": (At.RECEIVER, y)},
         {"senders": senders, "receivers": receivers},
-        message_op=as_op("message_op", message_op, (*MESSAGE_OPS, "dot")),
-        reduction=None,
         out_size=None,
         edge_axis_name=edge_axis_name,
         mesh=mesh,
@@ -244,10 +253,11 @@ def edge_softmax(
       >>> jaxce.graph.edge_softmax(scores, [0, 0, 1, 1], out_size=2).tolist()
       [0.5, 0.5, 1.0, 0.0]
     """
+    engine = FixedEngine(reduction="softmax")
     return dispatch(
+        engine,
         {"scores": (At.EDGE, scores)},
         {"receivers": receivers},
-        reduction="softmax",
         out_size=out_size,
         edge_axis_name=edge_axis_name,
         mesh=mesh,

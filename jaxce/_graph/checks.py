@@ -18,9 +18,12 @@ from jaxce._core.checks import (
     in_range,
     is_integer,
 )
-from jaxce._sharding.graph_rules import EDGES
+from jaxce._sharding.graph_rules import BATCH, EDGES
 from jaxce._sharding.merge import Rule
 from jaxce._sharding.placement import AnyMesh, AxisName, Placement, place
+
+REDUCE_OPS = ("sum", "mean", "min", "max")
+TIES = ("split", "all")
 
 
 def as_op(name: str, value: object, choices: Collection[str]) -> str:
@@ -49,6 +52,18 @@ def as_node_count(name: str, value: int | None) -> int:
             "Split the nodes into blocks, and call the op for each."
         )
     return count
+
+
+def count_nodes(nodes: Mapping[str, AnyArray]) -> int | None:
+    """The number of rows that all of `nodes` have, or None if there are no arrays."""
+    rows = {name: as_node_count(f"len({name})", x.shape[0]) for name, x in nodes.items()}
+    if len(set(rows.values())) > 1:
+        found = ", ".join(f"{name} has {n}" for name, n in rows.items())
+        raise ValueError(
+            f"The arrays must each have a row for every node, but {found}. "
+            "Let message_fn close over an array that is not per node."
+        )
+    return next(iter(rows.values()), None)
 
 
 def as_chunk_size(value: int | None) -> int | None:
@@ -84,12 +99,16 @@ def place_edges(
     out_size: int,
     *,
     edge_axis_name: AxisName,
+    batch_axis_name: AxisName,
     mesh: AnyMesh | None,
     implementation: str,
     reduces: bool,
 ) -> Placement:
     """Settles where the edges lie, and checks that `implementation` can run on them there."""
-    names = {"edge_axis_name": (edge_axis_name, [EDGES])}
+    names = {
+        "edge_axis_name": (edge_axis_name, [EDGES]),
+        "batch_axis_name": (batch_axis_name, [BATCH]),
+    }
     placement = place(rule, names, mesh, communicates=[EDGES] if reduces else [])
     count = rule.inputs["receivers"][0].shape[0]
     if implementation != "reference":

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxce._core.checks import MAX_COUNT, AnyArray, ArrayLike, concrete, in_range
-from jaxce._graph.arguments import as_index, as_node_count, check_senders, fit_int32
-from jaxce._graph.bundles import make_bundles
+from jaxce._graph.checks import as_index, as_node_count, check_senders, fit_int32
 from jaxce._graph.edges import SortedEdges
+from jaxce._graph.prepared.bundles import make_bundles
 
 
 class Adjacency:

@@ -18,7 +18,7 @@ from jaxce._core.autodiff import flags_as_residuals, flags_from_residuals
 from jaxce._core.checks import accumulator_dtype, in_range, is_floating
 from jaxce._core.rows import keep_rows, with_stand_in
 from jaxce._graph.edges import At, Chunk, Edges
-from jaxce._graph.shards import dims_of, map_shards, merge_shards
+from jaxce._graph.learned.shards import dims_of, map_shards, merge_shards
 from jaxce._graph.sweep import Apply, collect
 from jaxce._sharding.graph_rules import EDGES
 from jaxce._sharding.placement import Placement

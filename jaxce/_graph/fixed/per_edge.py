@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxce._graph.edges import At, Edges, Input
-from jaxce._graph.messages import Features, Gradients, Message, Saved, feature_gradients
+from jaxce._graph.fixed.messages import Features, Gradients, Message, Residuals, feature_gradients
 from jaxce._graph.sweep import sum_at_receivers, sweep
 from jaxce._sharding.merge import Axes
 from jaxce._sharding.varying import pmax, psum
@@ -28,33 +28,33 @@ class Unreduced:
 
     def forward(
         self, edges: Edges, features: Features, wanted: Sequence[bool]
-    ) -> tuple[jax.Array, Saved[jax.Array]]:
+    ) -> tuple[jax.Array, Residuals[jax.Array]]:
         message = self.message
         dtype = message.wide if self.contracted else message.dtype
         inputs = message.inputs(features)
         local = sweep(edges, lambda *rows: message(*rows).astype(dtype), inputs, At.EDGE)
-        return psum(local, self.contracted).astype(message.dtype), Saved()
+        return psum(local, self.contracted).astype(message.dtype), Residuals()
 
     def backward(
         self,
         edges: Edges,
         features: Features,
         wanted: Sequence[bool],
-        saved: Saved[jax.Array],
+        saved: Residuals[jax.Array],
         g: jax.Array,
     ) -> Gradients:
         return feature_gradients(edges, self.message, features, wanted, [(At.EDGE, g)])
 
 
 @dataclasses.dataclass(frozen=True)
-class Softmax:
+class EdgeSoftmax:
     """The softmax of the scores of each node's incoming edges."""
 
     message: Message
 
     def forward(
         self, edges: Edges, features: Features, wanted: Sequence[bool]
-    ) -> tuple[jax.Array, Saved[jax.Array]]:
+    ) -> tuple[jax.Array, Residuals[jax.Array]]:
         (scores,) = features
         # The shift cancels in the result, and pmax has no derivative.
         fixed = [(At.EDGE, lax.stop_gradient(scores))]
@@ -68,14 +68,14 @@ class Softmax:
             self._inputs(scores, statistics),
             At.EDGE,
         )
-        return result, Saved(peak=statistics[0], total=statistics[1])
+        return result, Residuals(peak=statistics[0], total=statistics[1])
 
     def backward(
         self,
         edges: Edges,
         features: Features,
         wanted: Sequence[bool],
-        saved: Saved[jax.Array],
+        saved: Residuals[jax.Array],
         g: jax.Array,
     ) -> Gradients:
         (scores,) = features

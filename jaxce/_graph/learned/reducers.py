@@ -11,10 +11,10 @@ from jax.sharding import PartitionSpec as P
 from jaxce._core.autodiff import with_derivative_of
 from jaxce._core.checks import is_floating
 from jaxce._core.rows import keep_rows
+from jaxce._graph.degrees import divide_among, in_degree
 from jaxce._graph.edges import At, Edges
-from jaxce._graph.passes import Pass, add_up, without_derivative
-from jaxce._graph.reducers import divide_among, in_degree
-from jaxce._graph.shards import merge_shards
+from jaxce._graph.learned.edge_pass import Pass, add_up, without_derivative
+from jaxce._graph.learned.shards import merge_shards
 from jaxce._graph.sweep import Apply, collect
 from jaxce._graph.winners import (
     Leaders,

@@ -1,11 +1,11 @@
 """The public graph ops that take a message function."""
 
 from jaxce._core.checks import ArrayLike
-from jaxce._graph.adjacency import Adjacency
-from jaxce._graph.arguments import as_op
-from jaxce._graph.learned_dispatch import dispatch_learned
-from jaxce._graph.message_function import MessageFunction, PyTree
-from jaxce._graph.reducers import REDUCE_OPS, TIES
+from jaxce._graph.checks import REDUCE_OPS, TIES, as_op
+from jaxce._graph.dispatch import dispatch
+from jaxce._graph.learned.engine import LearnedEngine, flatten_rows
+from jaxce._graph.learned.message_function import MessageFunction, PyTree
+from jaxce._graph.prepared.adjacency import Adjacency
 from jaxce._sharding.placement import AnyMesh, AxisName
 
 
@@ -22,6 +22,7 @@ def message_passing(
     ties: str = "split",
     with_edges: bool = False,
     edge_axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
     mesh: AnyMesh | None = None,
     chunk_size: int | None = None,
     implementation: str | None = None,
@@ -47,6 +48,8 @@ def message_passing(
       ties: As in `send_ue_recv`.
       with_edges: Whether the function, and then this op, return `(messages, new_edges)`.
       edge_axis_name: As in `send_ue_recv`.
+      batch_axis_name: The mesh axes that split the batch of `[rows, batch, ...]`: the second axis
+        of every floating array of three or more axes, and of the results.
       mesh: As in `send_ue_recv`.
       chunk_size: As in `send_ue_recv`. Under `vmap` each example has a chunk of its own.
       implementation: "xla", the default, or "reference", which calls the function once on all the
@@ -67,16 +70,15 @@ def message_passing(
     """
     if not isinstance(with_edges, bool):
         raise TypeError(f"with_edges must be True or False, got {with_edges!r}.")
-    return dispatch_learned(
-        message_fn,
-        senders,
-        receivers,
-        (edges, sender_nodes, receiver_nodes),
-        reduction=as_op("reduce_op", reduce_op, REDUCE_OPS),
-        ties=as_op("ties", ties, TIES),
-        with_edges=with_edges,
+    operands, structure = flatten_rows(edges, sender_nodes, receiver_nodes)
+    reduce_op, ties = as_op("reduce_op", reduce_op, REDUCE_OPS), as_op("ties", ties, TIES)
+    return dispatch(
+        LearnedEngine(message_fn, structure, reduce_op, ties, with_edges),
+        operands,
+        {"senders": senders, "receivers": receivers},
         out_size=out_size,
         edge_axis_name=edge_axis_name,
+        batch_axis_name=batch_axis_name,
         mesh=mesh,
         chunk_size=chunk_size,
         implementation=implementation,
@@ -93,6 +95,7 @@ def edge_attention(
     receiver_nodes: PyTree = None,
     out_size: int | None = None,
     edge_axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
     mesh: AnyMesh | None = None,
     chunk_size: int | None = None,
     implementation: str | None = None,
@@ -115,6 +118,7 @@ def edge_attention(
       receiver_nodes: As in `message_passing`.
       out_size: As in `message_passing`.
       edge_axis_name: As in `send_ue_recv`.
+      batch_axis_name: As in `message_passing`.
       mesh: As in `send_ue_recv`.
       chunk_size: As in `message_passing`.
       implementation: As in `message_passing`.
@@ -131,14 +135,14 @@ def edge_attention(
       ... ).tolist()
       [3.0, 0.0]
     """
-    return dispatch_learned(
-        message_fn,
-        senders,
-        receivers,
-        (edges, sender_nodes, receiver_nodes),
-        reduction="attention",
+    operands, structure = flatten_rows(edges, sender_nodes, receiver_nodes)
+    return dispatch(
+        LearnedEngine(message_fn, structure, "attention"),
+        operands,
+        {"senders": senders, "receivers": receivers},
         out_size=out_size,
         edge_axis_name=edge_axis_name,
+        batch_axis_name=batch_axis_name,
         mesh=mesh,
         chunk_size=chunk_size,
         implementation=implementation,

@@ -1,0 +1,1 @@
+"""The engine for messages that a function of the caller's computes."""
