@@ -28,6 +28,13 @@ def keys_as_integers(tree: Tree) -> Tree:
     return jax.tree.map(convert, tree)
 
 
+def holds_keys(structure: jax.tree_util.PyTreeDef) -> list[bool]:
+    """For each leaf of what `keys_as_integers` returned, whether it stands for keys."""
+    tree = jax.tree.unflatten(structure, [0] * structure.num_leaves)
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, _Keys))
+    return [isinstance(node, _Keys) for node in nodes]
+
+
 def restore_keys(tree: Tree) -> Tree:
     """The inverse of `keys_as_integers`."""
 

@@ -1,6 +1,6 @@
 """The sharding rules of the graph ops. Each also checks its operands' shapes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
 import jax
@@ -54,12 +54,26 @@ def over_edges(
 
 
 def over_rows(
-    nodes: Mapping[str, Shaped], edges: Mapping[str, Shaped], indices: Mapping[str, Shaped]
+    nodes: Mapping[str, Shaped],
+    edges: Mapping[str, Shaped],
+    indices: Mapping[str, Shaped],
+    batched: Collection[str] | None = None,
 ) -> Rule:
-    """The rule of an op whose function reads whole rows, so that only the edges stay split."""
+    """The rule of an op whose function reads whole rows, so that only the edges stay split.
+
+    If there is a batch, it stays split too. It is the second axis of the operands in `batched`,
+    except where that has length 1 and broadcasts, and of the result.
+    """
     _check_rows(nodes, edges, indices)
-    per_edge = {name: (x, P(EDGES)) for name, x in {**edges, **indices}.items()}
-    return Rule({name: (x, P()) for name, x in nodes.items()} | per_edge, (P(),))
+    rows = {**nodes, **edges, **indices}
+    inputs = {name: (x, P() if name in nodes else P(EDGES)) for name, x in rows.items()}
+    if batched is None:
+        return Rule(inputs, (P(),))
+    size = _batch_size({name: rows[name] for name in batched})
+    for name in batched:
+        if rows[name].shape[1] == size:
+            inputs[name] = rows[name], P(None if name in nodes else EDGES, BATCH)
+    return Rule(inputs, (P(None, BATCH),))
 
 
 def send_ue_recv_rule(
@@ -119,6 +133,23 @@ def _check_rows(
                 f"{name} must have a row for each of the {count} edges in receivers, got shape "
                 f"{operand.shape}. The edge axis comes first and is never broadcast."
             )
+
+
+def _batch_size(operands: Mapping[str, Shaped]) -> int:
+    if not operands:
+        raise ValueError(
+            "batch_axis_name splits the second axis of floating arrays [rows, batch, features], "
+            "but none was passed. Give an array [rows, batch] a third axis, or leave the name out."
+        )
+    sizes = {x.shape[1] for x in operands.values()} - {1}
+    if len(sizes) > 1:
+        found = ", ".join(f"{name} has {x.shape[1]}" for name, x in operands.items())
+        raise ValueError(
+            "With batch_axis_name, the batch is the second axis of every floating array of three "
+            f"or more axes, and of keys of two or more, but {found}. Give an array that all "
+            "examples share a second axis of length 1."
+        )
+    return next(iter(sizes), 1)
 
 
 def _feature_shape(operands: Mapping[str, Shaped]) -> tuple[int, ...]:

@@ -18,9 +18,9 @@ from jaxce._core.autodiff import flags_as_residuals, flags_from_residuals
 from jaxce._core.checks import accumulator_dtype, in_range, is_floating
 from jaxce._core.rows import keep_rows, with_stand_in
 from jaxce._graph.edges import At, Chunk, Edges
-from jaxce._graph.learned.shards import dims_of, map_shards, merge_shards
+from jaxce._graph.learned.shards import Site, dims_of, map_shards, merge_shards
 from jaxce._graph.sweep import Apply, collect
-from jaxce._sharding.graph_rules import EDGES
+from jaxce._sharding.graph_rules import BATCH, EDGES
 from jaxce._sharding.placement import Placement
 from jaxce._sharding.varying import psum, varying
 
@@ -37,14 +37,14 @@ class Pass:
       sources: Which row of each operand an edge reads.
       targets: Where each result is added.
       size: The edges in a chunk.
-      placement: Where the edges lie.
+      placement: Where the edges and the batch lie.
       own_stand_ins: Whether a chunk's padding takes the rows of an edge of that very chunk. Then
         no two chunks with real edges share a key, whichever row the function takes it from.
     """
 
     function: Callable[..., Sequence[jax.Array]]
-    sources: Sequence[At]
-    targets: Sequence[At]
+    sources: Sequence[Site]
+    targets: Sequence[Site]
     size: int
     placement: Placement
     own_stand_ins: bool = False
@@ -54,24 +54,28 @@ class Pass:
 def add_up(spec: Pass, edges: Edges, arrays: list[jax.Array]) -> list[jax.Array]:
     """Adds each result at its target.
 
-    The sum covers every device's edges, except along the axes of the caller's own `shard_map`.
+    The sum covers every device's edges, and at a target without the batch every device's examples,
+    except along the axes of the caller's own `shard_map`.
     """
-    axes = spec.placement.nontrivial(spec.placement.split_axes(EDGES))
+    placement, places = spec.placement, [site.at for site in spec.targets]
 
     def on_shard(edges: Edges, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         apply, saw_an_edge = _with_stand_in(spec, edges, arrays)
-        totals = collect(apply, spec.targets, "add", spec.size, edges, arrays)
+        totals = collect(apply, places, "add", spec.size, edges, arrays)
         return [
             jnp.where(saw_an_edge, total, jnp.zeros_like(total)) if at is At.SHARED else total
-            for at, total in zip(spec.targets, totals, strict=True)
+            for at, total in zip(places, totals, strict=True)
         ]
 
-    def merge(totals: list[jax.Array]) -> list[jax.Array]:
-        pairs = zip(spec.targets, totals, strict=True)
-        return [total if at is At.EDGE else psum(total, axes) for at, total in pairs]
+    def over_devices(site: Site, total: jax.Array) -> jax.Array:
+        summed = [dim for dim in (EDGES, BATCH) if dim not in site.dims]
+        return psum(total, placement.nontrivial(placement.split_axes(*summed)))
 
-    stacked = map_shards(spec.placement, on_shard, edges, spec.sources, arrays)
-    return merge_shards(spec.placement, merge, stacked, dims_of(spec.targets))
+    def merge(totals: list[jax.Array]) -> list[jax.Array]:
+        return list(map(over_devices, spec.targets, totals))
+
+    stacked = map_shards(placement, on_shard, edges, spec.sources, arrays)
+    return merge_shards(placement, merge, stacked, dims_of(spec.targets))
 
 
 def without_derivative(
@@ -136,10 +140,10 @@ def _transpose(spec: Pass, wanted: Sequence[int], given: Sequence[int]) -> Pass:
 
         _, vjp = jax.vjp(results, {i: operands[i] for i in wanted})
         pairs = zip(sources, cotangents, strict=True)
-        (gradients,) = vjp([g if at is At.SHARED else keep_rows(real, g) for at, g in pairs])
+        (gradients,) = vjp([g if at is At.SHARED else keep_rows(real, g) for (at, _), g in pairs])
         return [
             gradients[i] if at is At.EDGE else widen(gradients[i])
-            for i, at in zip(wanted, targets, strict=True)
+            for i, (at, _) in zip(wanted, targets, strict=True)
         ]
 
     return dataclasses.replace(
@@ -157,16 +161,18 @@ def _with_stand_in(
     """
     real = jnp.asarray(in_range(edges.receivers, edges.num_receivers))
     found, first = real.any(), Chunk(edges, jnp.argmax(real), 1)
-    places = dict(enumerate(spec.sources))
+    places = [site.at for site in spec.sources]
     stand_in = {
         i: keep_rows(first.real, first.read(at, arrays[i]))
-        for i, at in places.items()
+        for i, at in enumerate(places)
         if at is not At.SHARED
     }
     # If the function uses a weight inside its own scan or checkpoint, the weight's gradient is
     # summed over devices inside the function. NaN from a device with no real edge would then reach
     # all the others, so such a device borrows another's real edge.
-    weights = [arrays[i] for i, at in places.items() if at is At.SHARED and _has_tangent(arrays[i])]
+    weights = [
+        arrays[i] for i, at in enumerate(places) if at is At.SHARED and _has_tangent(arrays[i])
+    ]
     if axes := tuple(sorted({axis for w in weights for axis in varying(edges) - varying(w)})):
         device = jnp.argmax(lax.all_gather(found, axes))
         stand_in = {i: lax.all_gather(row, axes)[device] for i, row in stand_in.items()}
@@ -176,14 +182,14 @@ def _with_stand_in(
         fill = with_stand_in if spec.own_stand_ins else keep_rows
         rows = [
             fill(chunk.real, x, stand_in[i]) if i in stand_in else x
-            for i, x in enumerate(map(chunk.read, spec.sources, arrays))
+            for i, x in enumerate(map(chunk.read, places, arrays))
         ]
         results = spec.function(chunk.real, *rows)
-        if At.SENDER not in spec.sources:
+        if At.SENDER not in places:
             return results
         # A bad sender reads NaN, but not from integers, and the function could drop a NaN.
         pairs = zip(spec.targets, results, strict=True)
-        return [x if at is At.SHARED else chunk.spoil_bad_senders(x) for at, x in pairs]
+        return [x if at is At.SHARED else chunk.spoil_bad_senders(x) for (at, _), x in pairs]
 
     return apply, found
 

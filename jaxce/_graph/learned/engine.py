@@ -12,10 +12,11 @@ from jax import lax
 from jaxce._core.checks import (
     ArrayLike,
     in_range,
+    is_floating,
     is_integer,
 )
 from jaxce._core.draws import Draw
-from jaxce._core.keys import keys_as_integers, restore_keys
+from jaxce._core.keys import holds_keys, keys_as_integers, restore_keys
 from jaxce._core.platforms import on_platform
 from jaxce._core.rows import keep_rows
 from jaxce._graph import reference
@@ -26,13 +27,14 @@ from jaxce._graph.chunk_sizes import LEARNED_CHUNKS, default_sizes
 from jaxce._graph.dispatch import GraphCall, Named
 from jaxce._graph.edges import At, Chunk, Edges
 from jaxce._graph.learned import reducers
+from jaxce._graph.learned.batch import Batch
 from jaxce._graph.learned.edge_pass import Pass, widen
 from jaxce._graph.learned.linen_state import may_use_linen, repeatable
 from jaxce._graph.learned.message_function import CheckedFunction, MessageFunction, PyTree
 from jaxce._graph.learned.randomness import checked_sizes
-from jaxce._graph.learned.shards import dims_of
+from jaxce._graph.learned.shards import Site, dims_of
 from jaxce._graph.learned.tracing import Traced, trace
-from jaxce._sharding.graph_rules import EDGES, over_rows
+from jaxce._sharding.graph_rules import BATCH, EDGES, over_rows
 from jaxce._sharding.launch import distribute, gather, on_mesh
 from jaxce._sharding.merge import Rule, as_axes
 from jaxce._sharding.placement import Placement
@@ -71,7 +73,10 @@ class LearnedEngine:
             )
 
     def rule(self, nodes: Named, edges: Named, indices: Named, batched: bool) -> Rule:
-        return over_rows(nodes, edges, indices)
+        # The edges come first among the leaves. The integers of keys have one more axis than they.
+        leaves = zip({**edges, **nodes}.items(), holds_keys(self.structure), strict=True)
+        names = [name for (name, x), key in leaves if x.ndim >= 3 and (key or is_floating(x))]
+        return over_rows(nodes, edges, indices, names if batched else None)
 
     def default_out_size(self, num_senders: int | None) -> int:
         raise TypeError(
@@ -79,7 +84,7 @@ class LearnedEngine:
         )
 
     def run(self, call: GraphCall) -> PyTree:
-        placement, places = call.placement, call.places
+        placement, places, batch = call.placement, call.places, Batch.of(call)
         function = CheckedFunction(
             repeatable(self.message_fn), self.structure, self.reduction, self.with_edges
         )
@@ -112,9 +117,10 @@ class LearnedEngine:
         @jax.jit
         def op(index: list[jax.Array], arrays: list[jax.Array]) -> PyTree:
             edges, arrays = read(index, arrays)
-            result = run(function, self.ties, placement, edges, places, arrays)
+            result = run(function, self.ties, placement, batch, edges, places, arrays)
             if empty and self.with_edges:
-                result = result[0], jax.tree.map(lambda x: x[:0], gather(placement, result[1]))
+                whole = distribute(placement, result[1], Site(At.RECEIVER, batch.named).dims)
+                result = result[0], jax.tree.map(lambda x: x[:0], whole)
             return restore_keys(result)
 
         return op(*operands)
@@ -153,20 +159,28 @@ def _run(
     function: CheckedFunction,
     ties: str,
     placement: Placement,
+    batch: Batch,
     edges: Edges,
     places: Sequence[At],
     arrays: list[jax.Array],
 ) -> PyTree:
     count, axes = edges.count // placement.shards(EDGES), varying(edges, arrays)
+    first_size = _first_size(placement, edges.count, edges.chunk_size)
+    with on_mesh(placement):
+        batch.check(function, first_size, arrays)
+    sources = list(map(Site, places, batch.flags))
     # As in `run_chunked`, the operands must be typed as varying before the loop.
-    edges, arrays = vary((edges, distribute(placement, arrays, dims_of(places))), axes)
+    edges, arrays = vary((edges, distribute(placement, arrays, dims_of(sources))), axes)
     ids = [at is At.EDGE and is_integer(x) for at, x in zip(places, arrays, strict=True)]
 
-    def trace_for(size: int) -> tuple[Traced, list[jax.Array]]:
-        rows = vary([jnp.zeros((size, *x.shape[1:]), x.dtype) for x in arrays], axes)
-        return trace(lambda *rows: vary(function(size, *rows), axes), rows, size, ids)
+    def on_chunk(size: int, *rows: jax.Array) -> tuple[PyTree, PyTree]:
+        first, second = vary(function(size, *rows), axes)
+        return batch.spread(first) if function.reduction == "attention" else first, second
 
-    first_size = _first_size(placement, edges.count, edges.chunk_size)
+    def trace_for(size: int) -> tuple[Traced, list[jax.Array]]:
+        rows = vary(batch.rows(arrays, size, batch.share), axes)
+        return trace(functools.partial(on_chunk, size), rows, size, ids)
+
     with on_mesh(placement):
         first = trace_for(first_size)
     placement = _with_mesh_of(placement, first[1])
@@ -176,14 +190,14 @@ def _run(
 
     def run(size: int) -> PyTree:
         traced, parameters = traced_for(size)
-        if size < count or edges.axes:
+        if size < count or placement.axes(EDGES, BATCH):
             traced = traced.with_keys_apart(len(arrays))
         # JAX keeps the pass beyond this call, so it must not close over the caller's function.
         reduction, targets = function.reduction, function.targets(traced.results)
         spec = Pass(
             lambda real, *rows: _to_wide(reduction, targets, _evaluate(placement, traced, rows)),
-            [*places, *[At.SHARED] * len(parameters)],
-            targets,
+            [*sources, *[Site(At.SHARED)] * len(parameters)],
+            [Site(at, batch.named) for at in targets],
             size,
             placement,
             own_stand_ins=size < count and any(draw.from_ids for draw in traced.draws),
@@ -209,22 +223,25 @@ def _run_reference(
     function: CheckedFunction,
     ties: str,
     placement: Placement,
+    batch: Batch,
     edges: Edges,
     places: Sequence[At],
     arrays: list[jax.Array],
 ) -> PyTree:
+    with on_mesh(placement):
+        batch.check(function, edges.count, arrays)
     edges, arrays = gather(placement, (edges, arrays))
     types = reference.call(functools.partial(function, edges.count), edges, places, arrays)
     placement, targets = _with_mesh_of(placement, types), function.targets(types)
     results = _to_wide(function.reduction, targets, gather(placement, jax.tree.leaves(types)))
     if function.reduction == "attention":
-        reduced = reference.attend(edges, results[0], results[1:])
+        reduced, targets = reference.attend(edges, results[0], results[1:]), targets[1:]
     else:
         reduced = [
             x if at is At.EDGE else reference.reduce(function.reduction, ties, edges, x)
             for at, x in zip(targets, results, strict=True)
         ]
-        reduced = distribute(placement, reduced, dims_of(targets))
+    reduced = distribute(placement, reduced, [Site(at, batch.named).dims for at in targets])
     return function.to_result(types, reduced)
 
 
@@ -239,12 +256,12 @@ def _evaluate(placement: Placement, traced: Traced, rows: Sequence[jax.Array]) -
     """Calls the traced function on whole arrays, and returns whole arrays.
 
     On Explicit axes its steps expect each parameter to be split as it was during tracing, so that
-    split is restored first, unless it uses a mesh axis that the edges have taken.
+    split is restored first, unless it uses a mesh axis that the edges or the batch have taken.
     """
 
     def as_traced(array: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
         axes = {axis for entry in sharding.spec for axis in as_axes(entry)}
-        free = axes and axes.isdisjoint(placement.split_axes(EDGES))
+        free = axes and axes.isdisjoint(placement.split_axes(EDGES, BATCH))
         return jax.sharding.reshard(array, sharding) if free else array
 
     return gather(placement, traced(*map(as_traced, rows, traced.shardings)))

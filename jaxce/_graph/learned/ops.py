@@ -49,7 +49,8 @@ def message_passing(
       with_edges: Whether the function, and then this op, return `(messages, new_edges)`.
       edge_axis_name: As in `send_ue_recv`.
       batch_axis_name: The mesh axes that split the batch of `[rows, batch, ...]`: the second axis
-        of every floating array of three or more axes, and of the results.
+        of every floating array of three or more axes, of keys `[rows, batch]`, and of the results.
+        The function then sees a device's share of the examples, and must treat each on its own.
       mesh: As in `send_ue_recv`.
       chunk_size: As in `send_ue_recv`. Under `vmap` each example has a chunk of its own.
       implementation: "xla", the default, or "reference", which calls the function once on all the

@@ -61,3 +61,40 @@ def checked_sizes(
     if not several_chunks and min(sizes.values()) < count and along_edges(lambda _: True):
         return dict.fromkeys(sizes, count)
     return sizes
+
+
+def check_batch_draws(
+    draws_for: Callable[[int], Sequence[Draw]], size: int, shards: int, manual: frozenset[str]
+) -> None:
+    """Raises if a draw has an axis of examples, and the same key on devices with other examples.
+
+    Args:
+      draws_for: Traces the function for a number of examples, and returns its draws. One counts as
+        `from_ids` if its keys read an array with the batch.
+      size: The examples that the caller holds.
+      shards: Into how many pieces the engine cuts them.
+      manual: The axes along which the caller's `shard_map` has cut them already.
+    """
+
+    def repeated(examples: int) -> list[int]:
+        return [
+            draw.keys.size * draw.per_key * draw.versions
+            for draw in draws_for(examples)
+            if (shards > 1 and not draw.from_ids)
+            or not manual <= draw.keys.manual_axis_type.varying
+        ]
+
+    amounts = repeated(size)
+    if not amounts:
+        return
+    try:
+        spans_batch = sum(amounts) != sum(repeated(size // shards if shards > 1 else 2 * size))
+    except (TypeError, ValueError, AssertionError):  # The function expects one size of batch.
+        spans_batch = any(amount % size == 0 for amount in amounts)
+    if spans_batch:
+        raise ValueError(
+            "message_fn draws random numbers for many examples from one key, so the same numbers "
+            "would repeat on each device along batch_axis_name. Give each edge and example a key: "
+            "pass edges=jax.random.split(jax.random.key(seed), (len(senders), batch)), alone or "
+            "in a pytree, and jax.vmap the draw over both axes."
+        )

@@ -14,7 +14,7 @@ from jaxce._core.rows import keep_rows
 from jaxce._graph.degrees import divide_among, in_degree
 from jaxce._graph.edges import At, Edges
 from jaxce._graph.learned.edge_pass import Pass, add_up, without_derivative
-from jaxce._graph.learned.shards import merge_shards
+from jaxce._graph.learned.shards import Site, merge_shards
 from jaxce._graph.sweep import Apply, collect
 from jaxce._graph.winners import (
     Leaders,
@@ -26,7 +26,7 @@ from jaxce._graph.winners import (
     settle,
 )
 from jaxce._sharding.graph_rules import EDGES
-from jaxce._sharding.launch import launch
+from jaxce._sharding.launch import DEVICES, launch
 from jaxce._sharding.varying import psum, vary, varying
 
 
@@ -40,7 +40,7 @@ def reduce(
         )
     degree = _in_degree(spec, edges) if reduce_op == "mean" else None
     totals = zip(spec.targets, _totals(spec, edges, arrays), strict=True)
-    return [total if at is At.EDGE else divide_among(total, degree) for at, total in totals]
+    return [total if at is At.EDGE else divide_among(total, degree) for (at, _), total in totals]
 
 
 def attend(spec: Pass, edges: Edges, arrays: list[jax.Array]) -> list[jax.Array]:
@@ -52,7 +52,8 @@ def attend(spec: Pass, edges: Edges, arrays: list[jax.Array]) -> list[jax.Array]
     # The shift cancels in the result, so it needs no derivative.
     peaks = without_derivative(spec, greatest, edges, arrays)
     merge = functools.partial(peak_of_devices, edges.axes, "max")
-    peak = merge_shards(spec.placement, merge, peaks, P())
+    at_nodes = spec.targets[0]
+    peak = merge_shards(spec.placement, merge, peaks, at_nodes.dims)
     peak = vary(jnp.where(jnp.isneginf(peak), 0, peak), varying(edges))
 
     def weighted(real: jax.Array, peak: jax.Array, *rows: jax.Array) -> list[jax.Array]:
@@ -64,7 +65,7 @@ def attend(spec: Pass, edges: Edges, arrays: list[jax.Array]) -> list[jax.Array]
         kept = [jnp.where(_align(masked, v), 0, v) for v in values]
         return [weights, *(_align(weights, v).astype(v.dtype) * v for v in kept)]
 
-    shifted = dataclasses.replace(spec, function=weighted, sources=[At.RECEIVER, *spec.sources])
+    shifted = dataclasses.replace(spec, function=weighted, sources=[at_nodes, *spec.sources])
     total, *sums = _totals(shifted, edges, [peak, *arrays])
     total = jnp.where(total == 0, 1, total)
     return [part / _align(total, part).astype(part.dtype) for part in sums]
@@ -73,7 +74,9 @@ def attend(spec: Pass, edges: Edges, arrays: list[jax.Array]) -> list[jax.Array]
 def _extremes(
     spec: Pass, edges: Edges, arrays: list[jax.Array], op: MinOrMax, split_ties: bool
 ) -> list[jax.Array]:
-    count = spec.targets.count(At.RECEIVER)
+    reduced = [site for site in spec.targets if site.at is At.RECEIVER]
+    # Each device packs the marks of its own examples, and only it reads them.
+    count, marks = len(reduced), [Site(At.EDGE, site.batched) for site in reduced]
 
     def lead(apply: Apply, size: int, edges: Edges, arrays: Sequence[jax.Array]) -> list[Leaders]:
         return find_leaders(lambda *x: apply(*x)[:count], op, size, edges, arrays)
@@ -82,18 +85,16 @@ def _extremes(
         shard = jax.tree.map(lambda array: array[0], leaders)
         return [settle(edges, op, split_ties, each) for each in shard]
 
-    dims = [Winners(P(), P(EDGES), P())] * count
+    dims = [Winners(n.dims, e.dims, n.dims) for n, e in zip(reduced, marks, strict=True)]
     winners: list[Winners[jax.Array]] = launch(
-        spec.placement, settle_all, (P(EDGES), P(EDGES)), dims
+        spec.placement, settle_all, (P(EDGES), P(DEVICES)), dims
     )(edges, without_derivative(spec, lead, edges, arrays))
 
     def winning(real: jax.Array, *rows: jax.Array) -> list[jax.Array]:
         results = spec.function(real, *rows[count:])
         return [*map(only_winners, rows[:count], results), *results[count:]]
 
-    marked = dataclasses.replace(
-        spec, function=winning, sources=[*[At.EDGE] * count, *spec.sources]
-    )
+    marked = dataclasses.replace(spec, function=winning, sources=[*marks, *spec.sources])
     totals = _totals(marked, edges, [w.marks for w in winners] + arrays)
     reached = _in_degree(spec, edges) > 0
     peaks = [
@@ -107,7 +108,7 @@ def _totals(spec: Pass, edges: Edges, arrays: list[jax.Array]) -> list[jax.Array
     """Runs `add_up`, and also sums over the devices of the caller's `shard_map`."""
     axes = spec.placement.manual_axes(EDGES)
     totals = zip(spec.targets, add_up(spec, edges, arrays), strict=True)
-    return [total if at is At.EDGE else psum(total, axes) for at, total in totals]
+    return [total if at is At.EDGE else psum(total, axes) for (at, _), total in totals]
 
 
 def _in_degree(spec: Pass, edges: Edges) -> jax.Array:
@@ -115,7 +116,7 @@ def _in_degree(spec: Pass, edges: Edges) -> jax.Array:
 
 
 def _align(scores: jax.Array, values: jax.Array) -> jax.Array:
-    """Reshapes `scores` to broadcast against `values`, as `[E]` to `[E, 1, 1]`."""
+    """Reshapes `scores` to broadcast against `values`, as `[E, batch]` to `[E, batch, 1]`."""
     if scores.ndim == values.ndim:
         return scores
-    return scores.reshape(scores.shape[0], *[1] * (values.ndim - 1))
+    return scores.reshape((*scores.shape[:2], *[1] * values.ndim)[: values.ndim])

@@ -1,47 +1,63 @@
-"""Runs the caller's function on each shard of the edges, outside any `shard_map` of ours.
+"""Runs the caller's function on each device's shard, outside any `shard_map` of ours.
 
-A function traced on Explicit axes cannot be evaluated on manual ones. So `[E, ...]` becomes
-`[shards, E / shards, ...]`, with one shard on each device, and `vmap` maps the loop over them.
+A function traced on Explicit axes cannot be evaluated on manual ones. So an array that is split
+along the edges or the batch becomes a stack of its shards, with one on each device, and `vmap` maps
+the loop over them.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 from jax.sharding import PartitionSpec as P
 
 from jaxce._graph.edges import At, Edges
-from jaxce._sharding.graph_rules import EDGES
-from jaxce._sharding.launch import gather, launch
+from jaxce._sharding.graph_rules import BATCH, EDGES
+from jaxce._sharding.launch import DEVICES, gather, launch
+from jaxce._sharding.merge import Dims
 from jaxce._sharding.placement import Placement
 
 Stacked = TypeVar("Stacked")
 Merged = TypeVar("Merged")
 
 
-def dims_of(places: Sequence[At]) -> list[P]:
-    """The dimensions of an array at each of `places`. Only edges are split."""
-    return [P(EDGES) if at is At.EDGE else P() for at in places]
+class Site(NamedTuple):
+    """Which row of an array belongs to an edge, and whether its second axis is the batch."""
+
+    at: At
+    batched: bool = False
+
+    @property
+    def dims(self) -> Dims:
+        """Its dimensions. Nodes are never split."""
+        if self.at is At.EDGE:
+            return P(EDGES, BATCH) if self.batched else P(EDGES)
+        return P(None, BATCH) if self.batched else P()
+
+
+def dims_of(sites: Sequence[Site]) -> list[Dims]:
+    return [site.dims for site in sites]
 
 
 def map_shards(
     placement: Placement,
     function: Callable[[Edges, Sequence[jax.Array]], Stacked],
     edges: Edges,
-    places: Sequence[At],
+    sites: Sequence[Site],
     arrays: Sequence[jax.Array],
 ) -> Stacked:
     """Calls `function` with each shard of the edges and of the arrays, and stacks its results."""
-    if placement.shards(EDGES) == 1:
+    if placement.shards(EDGES) == placement.shards(BATCH) == 1:
         return _with_shard_axis(function(*gather(placement, (edges, arrays))))
+    split = [at is At.EDGE or batched for at, batched in sites]
 
     def stack(edges: Edges, arrays: Sequence[jax.Array]) -> tuple[Edges, list[jax.Array]]:
-        pairs = zip(places, arrays, strict=True)
-        return _with_shard_axis(edges), [a[None] if at is At.EDGE else a for at, a in pairs]
+        pairs = zip(split, arrays, strict=True)
+        return _with_shard_axis(edges), [a[None] if is_split else a for is_split, a in pairs]
 
-    dims = (P(EDGES), dims_of(places))
-    stacked = launch(placement, stack, dims, dims)(edges, list(arrays))
-    return jax.vmap(function, (0, [0 if at is At.EDGE else None for at in places]))(*stacked)
+    out_dims = (P(DEVICES), [P(DEVICES) if is_split else P() for is_split in split])
+    stacked = launch(placement, stack, (P(EDGES), dims_of(sites)), out_dims)(edges, list(arrays))
+    return jax.vmap(function, (0, [0 if is_split else None for is_split in split]))(*stacked)
 
 
 def merge_shards(
@@ -52,7 +68,7 @@ def merge_shards(
     def unstacked(shard: Stacked) -> Merged:
         return function(jax.tree.map(lambda array: array[0], shard))
 
-    return launch(placement, unstacked, (P(EDGES),), dims)(stacked)
+    return launch(placement, unstacked, (P(DEVICES),), dims)(stacked)
 
 
 def _with_shard_axis(tree: Stacked) -> Stacked:
