@@ -52,7 +52,9 @@ def public_api(modules=MODULES):
             elif inspect.isclass(value):
                 yield path + signature(value.__init__)
                 fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-                for member, attribute in sorted(vars(value).items()):
+                bases = [base for base in value.__mro__ if base.__module__.startswith("jaxce.")]
+                members = {k: v for base in reversed(bases) for k, v in vars(base).items()}
+                for member, attribute in sorted(members.items()):
                     if member.startswith("_") and member != "__call__":
                         continue
                     if isinstance(attribute, property):

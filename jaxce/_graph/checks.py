@@ -74,7 +74,8 @@ def fit_int32(index: AnyArray) -> AnyArray:
     """Makes host indices int32. Left to `jit`, 2**32 would wrap around to node 0."""
     if not isinstance(index, np.ndarray) or index.itemsize <= 4:
         return index
-    return np.where(in_range(index, 2**31), index.astype(np.int32), -1)
+    narrow = index.astype(np.int32)
+    return np.where(narrow == index, narrow, -1)
 
 
 def check_senders(

@@ -14,7 +14,11 @@ from jaxce._graph.checks import (
     place_edges,
 )
 from jaxce._graph.edges import At, SortedEdges
-from jaxce._graph.prepared.adjacency import Adjacency, read_graph
+from jaxce._graph.prepared.adjacency import Adjacency
+from jaxce._graph.prepared.graph import PreparedGraph, read_graph
+from jaxce._graph.prepared.halo import with_halo
+from jaxce._graph.prepared.partition import Partition
+from jaxce._sharding.graph_rules import NODES, with_split_nodes
 from jaxce._sharding.merge import Rule
 from jaxce._sharding.placement import AnyMesh, AxisName, Placement
 
@@ -25,6 +29,9 @@ Named = Mapping[str, AnyArray]
 @dataclasses.dataclass(frozen=True, eq=False)
 class GraphCall:
     """One call, checked and placed.
+
+    Where the placement splits the nodes, each device has a graph of its own. The indices and the
+    numbers of nodes then refer to one device's rows of the node arrays.
 
     Attributes:
       arrays: The node and edge arrays, by name.
@@ -76,7 +83,7 @@ class Engine(Protocol[Result]):
 def dispatch(
     engine: Engine[Result],
     operands: Mapping[str, tuple[At, ArrayLike]],
-    indices: Mapping[str, ArrayLike | Adjacency | None],
+    indices: Mapping[str, ArrayLike | PreparedGraph | None],
     *,
     out_size: int | None,
     edge_axis_name: AxisName,
@@ -90,7 +97,7 @@ def dispatch(
     Args:
       engine: What the op computes.
       operands: By name, each node or edge array and which of its rows an edge reads.
-      indices: The `receivers`, after the `senders` if the op has any, or an `Adjacency`.
+      indices: The `receivers`, after the `senders` if the op has any, or a prepared graph.
       out_size: As in the public ops.
       edge_axis_name: As in the public ops.
       batch_axis_name: As in `message_passing`.
@@ -102,17 +109,20 @@ def dispatch(
     arrays = {name: as_array(name, value) for name, (_, value) in operands.items()}
     at = {place: {n: x for n, x in arrays.items() if operands[n][0] is place} for place in At}
     nodes = at[At.SENDER] | at[At.RECEIVER]
-    index, adjacency = read_graph(indices)
+    index, graph = read_graph(indices)
+    if isinstance(graph, Partition):
+        graph._check_call(at[At.EDGE], edge_axis_name)
+        edge_axis_name, mesh = graph._layout.axes, graph._layout.mesh if mesh is None else mesh
     rule = engine.rule(nodes, at[At.EDGE], index, batched=batch_axis_name is not None)
 
     num_senders, receiver_rows = count_nodes(at[At.SENDER]), count_nodes(at[At.RECEIVER])
     of_senders, of_receivers = (f"the rows of {name}" for name in engine.node_arguments)
-    if adjacency is not None:
-        out_size = adjacency._check_sizes(
+    if graph is not None:
+        out_size = graph._check_sizes(
             {of_senders: num_senders}, {of_receivers: receiver_rows, "out_size": out_size}
         )
     num_receivers = _num_receivers(engine, out_size, num_senders, receiver_rows)
-    if num_senders is not None and adjacency is None:
+    if num_senders is not None and graph is None:
         check_senders(index["senders"], index["receivers"], num_senders, num_receivers, of_senders)
 
     placement = place_edges(
@@ -130,7 +140,7 @@ def dispatch(
         places=tuple(place for place, _ in operands.values()),
         senders=fit_int32(index["senders"]) if "senders" in index else None,
         receivers=fit_int32(index["receivers"]),
-        sorted=None if adjacency is None else adjacency._sorted,
+        sorted=graph._sorted if isinstance(graph, Adjacency) else None,
         num_senders=0 if num_senders is None else num_senders,
         num_receivers=num_receivers,
         chunk_size=as_chunk_size(chunk_size),
@@ -138,7 +148,31 @@ def dispatch(
         rule=rule,
         placement=placement,
     )
-    return engine.run(call)
+    return engine.run(_on_blocks(call, graph) if isinstance(graph, Partition) else call)
+
+
+def _on_blocks(call: GraphCall, partition: Partition) -> GraphCall:
+    """The call in which each device works on its own block of the nodes, and on its halo."""
+    layout, tables = partition._layout, partition._tables
+    rule, placement = with_split_nodes(call.rule, call.placement, layout.axes)
+    call = dataclasses.replace(call, rule=rule, placement=placement)
+    if call.reference:
+        return call
+    arrays = {
+        name: with_halo(placement, layout.rounds, rule.inputs[name][1], tables.sends, x)
+        if at is At.SENDER and layout.rounds
+        else x
+        for at, (name, x) in zip(call.places, call.arrays.items(), strict=True)
+    }
+    devices, halo = placement.shards(NODES), sum(rows for rows, _ in layout.rounds)
+    return dataclasses.replace(
+        call,
+        arrays=arrays,
+        senders=None if call.senders is None else tables.senders,
+        receivers=tables.receivers,
+        num_senders=call.num_senders and call.num_senders // devices + halo,
+        num_receivers=call.num_receivers // devices,
+    )
 
 
 def _num_receivers(

@@ -64,7 +64,7 @@ class Edges:
       num_senders: The rows of an array at `At.SENDER`.
       num_receivers: The rows of an array at `At.RECEIVER`.
       chunk_size: The most edges at a time, or None for the platform's default.
-      axes: The mesh axes along which the other edges lie.
+      axes: The mesh axes along which the other edges into its nodes lie.
       sorted: The same edges in bundles, if sums are to use them.
     """
 
@@ -83,6 +83,21 @@ class Edges:
     def rows(self, at: At) -> int:
         nodes = self.num_senders if at is At.SENDER else self.num_receivers
         return self.count if at is At.EDGE else nodes
+
+    def joined(self, blocks: int) -> "Edges":
+        """The edges of `blocks` graphs, whose nodes lie one block after the other, as one graph."""
+        if blocks == 1:
+            return self
+        block = jnp.arange(self.count, dtype=jnp.int32) // (self.count // blocks)
+        return dataclasses.replace(
+            self,
+            senders=None if self.senders is None else self.senders + block * self.num_senders,
+            receivers=jnp.where(
+                self.receivers < 0, -1, self.receivers + block * self.num_receivers
+            ),
+            num_senders=blocks * self.num_senders,
+            num_receivers=blocks * self.num_receivers,
+        )
 
 
 class Chunk:

@@ -1,5 +1,6 @@
 """The sharding rules of the graph ops. Each also checks its operands' shapes."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
@@ -8,9 +9,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from jaxce._core.checks import AnyArray, ArrayLike
-from jaxce._sharding.merge import Layout, Rule, as_operand
+from jaxce._sharding.merge import Axes, Layout, Rule, as_operand
+from jaxce._sharding.placement import Placement
 
 EDGES = "edges"
+NODES = "nodes"
+"""The rows of a node array. Only a `Partition` splits them, over the same axes as the edges."""
 BATCH = "examples"
 Shaped: TypeAlias = AnyArray | jax.ShapeDtypeStruct
 
@@ -74,6 +78,25 @@ def over_rows(
         if rows[name].shape[1] == size:
             inputs[name] = rows[name], P(None if name in nodes else EDGES, BATCH)
     return Rule(inputs, (P(None, BATCH),))
+
+
+def with_split_nodes(rule: Rule, placement: Placement, axes: Axes) -> tuple[Rule, Placement]:
+    """A placed rule in which `axes` split the rows of every array, the nodes' too."""
+
+    def by_rows(dims: P) -> P:
+        return dims if EDGES in dims else P(NODES, *tuple(dims)[1:])
+
+    inputs = {name: (x, by_rows(dims)) for name, (x, dims) in rule.inputs.items()}
+    split = dict(placement.split) | {EDGES: axes, NODES: axes}
+    return (
+        dataclasses.replace(rule, inputs=inputs, outputs=tuple(map(by_rows, rule.outputs))),
+        dataclasses.replace(placement, split=tuple(split.items())),
+    )
+
+
+def sharing_nodes(placement: Placement) -> Axes:
+    """The mesh axes along which the edges into one node may lie on several devices."""
+    return () if placement.split_axes(NODES) else placement.axes(EDGES)
 
 
 def send_ue_recv_rule(

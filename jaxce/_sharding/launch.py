@@ -198,7 +198,7 @@ def _is_zero(cotangent: Any) -> bool:
 def _shard_splits(placement: Placement) -> Splits:
     """The splits without axes of one device, over which a collective would still be compiled."""
     splits = {dim: placement.nontrivial(axes) for dim, axes in placement.split}
-    return splits | {DEVICES: sum(splits.values(), ())}
+    return splits | {DEVICES: tuple(dict.fromkeys(sum(splits.values(), ())))}
 
 
 def _reshard(placement: Placement, tree: Any, dims: Any, splits: Splits) -> Any:

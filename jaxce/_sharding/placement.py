@@ -203,9 +203,14 @@ def place(
     )
 
 
+def find_mesh(given: AnyMesh | None, *operands: Any) -> AnyMesh:
+    """The mesh of a call, from its `mesh` argument, its context or its `operands`."""
+    return _find_mesh(given, _meshes(operands))
+
+
 def has_mesh(*operands: Any) -> bool:
     """Whether `jax.set_mesh`, a `shard_map` or one of `operands` gives a mesh."""
-    return not _find_mesh(None, _meshes(operands)).empty
+    return not find_mesh(None, *operands).empty
 
 
 def _meshes(*trees: Any) -> list[AbstractMesh]:

@@ -18,7 +18,7 @@ from jaxce._graph.edges import Edges, SortedEdges
 from jaxce._graph.fixed.messages import Leaf, Message, Residuals
 from jaxce._graph.fixed.per_edge import EdgeSoftmax, Unreduced
 from jaxce._graph.fixed.reducers import Extreme, Total
-from jaxce._sharding.graph_rules import EDGES, over_edges
+from jaxce._sharding.graph_rules import EDGES, NODES, over_edges, sharing_nodes
 from jaxce._sharding.launch import DEVICES, distribute, gather, launch_with_vjp, on_mesh
 from jaxce._sharding.merge import Dims, Rule
 from jaxce._sharding.placement import Placement
@@ -51,7 +51,7 @@ class _Static:
         sizes = (self.num_senders, self.num_receivers, self.chunk_size)
         _, senders, receivers, bundles = operands
         assert bundles is None or isinstance(bundles, SortedEdges)
-        return Edges(senders, receivers, *sizes, self.placement.axes(EDGES), bundles)
+        return Edges(senders, receivers, *sizes, sharing_nodes(self.placement), bundles)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _run(static: _Static, arrays: tuple) -> jax.Array:
         gradients = kernel.backward(edges, operands.features, wanted.features, saved, g)
         return absent._replace(features=gradients)
 
-    per_node = P(None, *static.out_dims[1:])
+    per_node = P(NODES, *static.out_dims[1:])
     with on_mesh(static.placement):
         return launch_with_vjp(
             static.placement,
@@ -138,7 +138,7 @@ def _run(static: _Static, arrays: tuple) -> jax.Array:
             out_dims=static.out_dims,
             # Each device packs the marks of its own edges and features, and only it reads them.
             saved_dims=Residuals(
-                P(), ties=per_node, marks=P(DEVICES), peak=per_node, total=per_node
+                P(NODES), ties=per_node, marks=P(DEVICES), peak=per_node, total=per_node
             ),
         )
 
@@ -163,7 +163,7 @@ def _kernel(static: _Static) -> Total | Extreme | EdgeSoftmax | Unreduced:
             return Extreme(static.message, static.reduction, split_ties=static.ties == "split")
         case "softmax":
             return EdgeSoftmax(static.message)
-    contracted = {dim for dims in static.in_dims for dim in dims if dim not in static.out_dims}
+    contracted = {dim for dims in static.in_dims for dim in dims[1:] if dim not in static.out_dims}
     return Unreduced(static.message, static.placement.axes(*contracted))
 
 

@@ -9,13 +9,14 @@ from jaxce._graph.edges import At
 from jaxce._graph.fixed.engine import FixedEngine
 from jaxce._graph.fixed.messages import MESSAGE_OPS
 from jaxce._graph.prepared.adjacency import Adjacency
+from jaxce._graph.prepared.partition import Partition
 from jaxce._sharding.placement import AnyMesh, AxisName
 
 
 def send_ue_recv(
     x: ArrayLike,
     y: ArrayLike,
-    senders: ArrayLike | Adjacency,
+    senders: ArrayLike | Adjacency | Partition,
     receivers: ArrayLike | None = None,
     *,
     message_op: str = "add",
@@ -37,7 +38,7 @@ def send_ue_recv(
       x: Node features, `[nodes, ...]`.
       y: Edge features, `[E, ...]`. The feature axes of `x` and `y` broadcast from the right.
       senders: Integer rows of `x`, `[E]`. One out of range on a real edge raises `ValueError`, or
-        sends NaN if the indices are traced. An `Adjacency` stands for both index arrays.
+        sends NaN if the indices are traced. An `Adjacency` or `Partition` stands for both indices.
       receivers: Integer rows of the result, `[E]`, in any order.
       message_op: "add", "sub", "mul" or "div".
       reduce_op: "sum", "mean", "min" or "max".
@@ -78,7 +79,7 @@ def send_ue_recv(
 
 def send_u_recv(
     x: ArrayLike,
-    senders: ArrayLike | Adjacency,
+    senders: ArrayLike | Adjacency | Partition,
     receivers: ArrayLike | None = None,
     *,
     reduce_op: str = "sum",
@@ -93,7 +94,8 @@ def send_u_recv(
 
     Args:
       x: Node features, `[nodes, ...]`.
-      senders: Integer rows of `x`, `[E]`, or an `Adjacency` in place of both indices.
+      senders: Integer rows of `x`, `[E]`, or an `Adjacency` or `Partition`
+        in place of both indices.
       receivers: Integer rows of the result, `[E]`. One out of range marks padding.
       reduce_op: "sum", "mean", "min" or "max".
       out_size: The rows of the result, a static integer. By default those of `x`.
@@ -128,7 +130,7 @@ def send_u_recv(
 
 def segment_reduce(
     y: ArrayLike,
-    receivers: ArrayLike | Adjacency,
+    receivers: ArrayLike | Adjacency | Partition,
     *,
     out_size: int | None = None,
     reduce_op: str = "sum",
@@ -142,9 +144,9 @@ def segment_reduce(
 
     Args:
       y: The messages, `[E, ...]`.
-      receivers: Integer rows of the result, `[E]`, or an `Adjacency`. One out of range marks
-        padding.
-      out_size: The rows of the result, a static integer. Required without an `Adjacency`.
+      receivers: Integer rows of the result, `[E]`, or an `Adjacency` or `Partition`. One out of
+        range marks padding.
+      out_size: The rows of the result, a static integer. Required with an index array.
       reduce_op: "sum", "mean", "min" or "max".
       ties: As in `send_ue_recv`.
       edge_axis_name: As in `send_ue_recv`.
@@ -178,7 +180,7 @@ def segment_reduce(
 def send_uv(
     x: ArrayLike,
     y: ArrayLike,
-    senders: ArrayLike | Adjacency,
+    senders: ArrayLike | Adjacency | Partition,
     receivers: ArrayLike | None = None,
     *,
     message_op: str = "add",
@@ -192,7 +194,8 @@ def send_uv(
     Args:
       x: Features of the sending nodes, `[nodes, ...]`.
       y: Features of the receiving nodes, whose number may differ. The feature axes broadcast.
-      senders: Integer rows of `x`, `[E]`, or an `Adjacency` in place of both indices.
+      senders: Integer rows of `x`, `[E]`, or an `Adjacency` or `Partition`
+        in place of both indices.
       receivers: Integer rows of `y`, `[E]`. One out of range marks padding.
       message_op: "add", "sub", "mul", "div", or "dot", which sums the product over the last
         feature axis and keeps that axis as 1.
@@ -226,7 +229,7 @@ def send_uv(
 
 def edge_softmax(
     scores: ArrayLike,
-    receivers: ArrayLike | Adjacency,
+    receivers: ArrayLike | Adjacency | Partition,
     *,
     out_size: int | None = None,
     edge_axis_name: AxisName = None,
@@ -238,8 +241,9 @@ def edge_softmax(
 
     Args:
       scores: `[E, ...]`. A score of `-inf` masks its edge, even if all of a node's are.
-      receivers: Integer node ids, `[E]`, or an `Adjacency`. One out of range marks padding.
-      out_size: The number of nodes, a static integer. Required without an `Adjacency`.
+      receivers: Integer node ids, `[E]`, or an `Adjacency` or `Partition`. One out of range marks
+        padding.
+      out_size: The number of nodes, a static integer. Required with an index array.
       edge_axis_name: As in `send_ue_recv`.
       mesh: As in `send_ue_recv`.
       chunk_size: As in `send_ue_recv`.

@@ -68,8 +68,8 @@ def add_up(spec: Pass, edges: Edges, arrays: list[jax.Array]) -> list[jax.Array]
         ]
 
     def over_devices(site: Site, total: jax.Array) -> jax.Array:
-        summed = [dim for dim in (EDGES, BATCH) if dim not in site.dims]
-        return psum(total, placement.nontrivial(placement.split_axes(*summed)))
+        axes = placement.nontrivial(placement.split_axes(EDGES, BATCH))
+        return psum(total, tuple(a for a in axes if a not in site.split_axes(placement)))
 
     def merge(totals: list[jax.Array]) -> list[jax.Array]:
         return list(map(over_devices, spec.targets, totals))

@@ -34,7 +34,7 @@ from jaxce._graph.learned.message_function import CheckedFunction, MessageFuncti
 from jaxce._graph.learned.randomness import checked_sizes
 from jaxce._graph.learned.shards import Site, dims_of
 from jaxce._graph.learned.tracing import Traced, trace
-from jaxce._sharding.graph_rules import BATCH, EDGES, over_rows
+from jaxce._sharding.graph_rules import BATCH, EDGES, NODES, over_rows, sharing_nodes
 from jaxce._sharding.launch import distribute, gather, on_mesh
 from jaxce._sharding.merge import Rule, as_axes
 from jaxce._sharding.placement import Placement
@@ -103,14 +103,16 @@ class LearnedEngine:
                     jnp.zeros((len(senders), *x.shape[1:]), x.dtype) if at is At.EDGE else x
                     for at, x in zip(places, arrays, strict=True)
                 ]
-            return Edges(senders, receivers, *sizes, placement.axes(EDGES)), arrays
+            return Edges(senders, receivers, *sizes, sharing_nodes(placement)), arrays
 
         if may_use_linen(self.message_fn):
             # Linen keeps the parameters and whatever `setup` computes in a layer's first call. That
             # call must therefore be in the caller's own trace. Under jit it is dead code.
             size = count if call.reference else _first_size(placement, count, call.chunk_size)
             size = 1 if empty else size
-            rows = jax.jit(lambda *x: _real_rows(placement, places, size, *read(*x)))(*operands)
+            blocks = 1 if call.reference else placement.shards(NODES)
+            first_rows = functools.partial(_real_rows, placement, places, size, blocks)
+            rows = jax.jit(lambda *x: first_rows(*read(*x)))(*operands)
             function(size, *rows)
 
         # What the function closes over may have changed since the last call, so it is traced anew.
@@ -145,11 +147,17 @@ def _first_size(placement: Placement, count: int, chunk_size: int | None) -> int
 
 
 def _real_rows(
-    placement: Placement, places: Sequence[At], size: int, edges: Edges, arrays: list[jax.Array]
+    placement: Placement,
+    places: Sequence[At],
+    size: int,
+    blocks: int,
+    edges: Edges,
+    arrays: list[jax.Array],
 ) -> list[jax.Array]:
     """The first real edge's rows, `size` times over, or zeros if there is none."""
     edges, arrays = gather(placement, (edges, lax.stop_gradient(arrays)))
     with on_mesh(placement):
+        edges = edges.joined(blocks)
         first = Chunk(edges, jnp.argmax(in_range(edges.receivers, edges.num_receivers)), 1)
         rows = [keep_rows(first.real, x) for x in map(first.read, places, arrays)]
         return [jnp.broadcast_to(x, (size, *x.shape[1:])) for x in rows]

@@ -6,12 +6,13 @@ from jaxce._graph.dispatch import dispatch
 from jaxce._graph.learned.engine import LearnedEngine, flatten_rows
 from jaxce._graph.learned.message_function import MessageFunction, PyTree
 from jaxce._graph.prepared.adjacency import Adjacency
+from jaxce._graph.prepared.partition import Partition
 from jaxce._sharding.placement import AnyMesh, AxisName
 
 
 def message_passing(
     message_fn: MessageFunction,
-    senders: ArrayLike | Adjacency,
+    senders: ArrayLike | Adjacency | Partition,
     receivers: ArrayLike | None = None,
     *,
     edges: PyTree = None,
@@ -38,7 +39,8 @@ def message_passing(
       message_fn: Maps a chunk's rows of the three pytrees to a pytree of messages, `[chunk, ...]`.
         It must treat each row on its own. It may close over parameters, which get their gradients.
         To draw random numbers for each edge, it needs a key for each edge in `edges`.
-      senders: Integer rows of `sender_nodes`, `[E]`, or an `Adjacency` in place of both indices.
+      senders: Integer rows of `sender_nodes`, `[E]`, or an `Adjacency` or `Partition`
+        in place of both indices.
       receivers: Integer rows of the result, `[E]`, in any order.
       edges: A pytree of arrays `[E, ...]`, or None. Integers and PRNG keys are allowed.
       sender_nodes: A pytree of arrays `[nodes, ...]`, or None.
@@ -88,7 +90,7 @@ def message_passing(
 
 def edge_attention(
     message_fn: MessageFunction,
-    senders: ArrayLike | Adjacency,
+    senders: ArrayLike | Adjacency | Partition,
     receivers: ArrayLike | None = None,
     *,
     edges: PyTree = None,

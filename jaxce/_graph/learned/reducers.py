@@ -25,7 +25,7 @@ from jaxce._graph.winners import (
     peak_of_devices,
     settle,
 )
-from jaxce._sharding.graph_rules import EDGES
+from jaxce._sharding.graph_rules import EDGES, NODES
 from jaxce._sharding.launch import DEVICES, launch
 from jaxce._sharding.varying import psum, vary, varying
 
@@ -112,7 +112,7 @@ def _totals(spec: Pass, edges: Edges, arrays: list[jax.Array]) -> list[jax.Array
 
 
 def _in_degree(spec: Pass, edges: Edges) -> jax.Array:
-    return launch(spec.placement, in_degree, (P(EDGES),), P())(edges)
+    return launch(spec.placement, in_degree, (P(EDGES),), P(NODES))(edges)
 
 
 def _align(scores: jax.Array, values: jax.Array) -> jax.Array:

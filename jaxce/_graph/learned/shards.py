@@ -12,9 +12,9 @@ import jax
 from jax.sharding import PartitionSpec as P
 
 from jaxce._graph.edges import At, Edges
-from jaxce._sharding.graph_rules import BATCH, EDGES
+from jaxce._sharding.graph_rules import BATCH, EDGES, NODES
 from jaxce._sharding.launch import DEVICES, gather, launch
-from jaxce._sharding.merge import Dims
+from jaxce._sharding.merge import Axes, Dims
 from jaxce._sharding.placement import Placement
 
 Stacked = TypeVar("Stacked")
@@ -29,10 +29,15 @@ class Site(NamedTuple):
 
     @property
     def dims(self) -> Dims:
-        """Its dimensions. Nodes are never split."""
-        if self.at is At.EDGE:
-            return P(EDGES, BATCH) if self.batched else P(EDGES)
-        return P(None, BATCH) if self.batched else P()
+        """Its dimensions."""
+        if self.at is At.SHARED:
+            return P()
+        rows = EDGES if self.at is At.EDGE else NODES
+        return P(rows, BATCH) if self.batched else P(rows)
+
+    def split_axes(self, placement: Placement) -> Axes:
+        """The mesh axes along which each device has a piece of its own."""
+        return placement.split_axes(*self.dims)
 
 
 def dims_of(sites: Sequence[Site]) -> list[Dims]:
@@ -49,7 +54,7 @@ def map_shards(
     """Calls `function` with each shard of the edges and of the arrays, and stacks its results."""
     if placement.shards(EDGES) == placement.shards(BATCH) == 1:
         return _with_shard_axis(function(*gather(placement, (edges, arrays))))
-    split = [at is At.EDGE or batched for at, batched in sites]
+    split = [site.at is At.EDGE or bool(site.split_axes(placement)) for site in sites]
 
     def stack(edges: Edges, arrays: Sequence[jax.Array]) -> tuple[Edges, list[jax.Array]]:
         pairs = zip(split, arrays, strict=True)
