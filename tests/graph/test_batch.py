@@ -124,6 +124,16 @@ def test_a_parameter_may_be_split_over_the_batch_axis():
     assert not any(c.in_loop for c in spmd.collectives(compiled))
 
 
+def test_the_gradient_of_shared_bfloat16_edges_is_summed_over_the_batch():
+    def total(e):
+        how = {"edges": e, "receiver_nodes": jnp.ones((2, BATCH, 1), e.dtype), "mesh": make_mesh()}
+        return graph.message_passing(
+            lambda e, s, r: e * r, [0], [1], **how, batch_axis_name="data"
+        ).sum()
+
+    assert jax.jit(jax.grad(total))(jnp.ones((1, 1, 1), jnp.bfloat16)) == BATCH
+
+
 def each_edge(mode, function, edges, spec):
     """The messages of edges that each have their own receiver, for a batch of ones."""
     ends = np.arange(EDGES)

@@ -68,8 +68,10 @@ def add_up(spec: Pass, edges: Edges, arrays: list[jax.Array]) -> list[jax.Array]
         ]
 
     def over_devices(site: Site, total: jax.Array) -> jax.Array:
-        axes = placement.nontrivial(placement.split_axes(EDGES, BATCH))
-        return psum(total, tuple(a for a in axes if a not in site.split_axes(placement)))
+        split = placement.nontrivial(placement.split_axes(EDGES, BATCH))
+        axes = tuple(axis for axis in split if axis not in site.split_axes(placement))
+        # An edge array's gradient is narrow, and a narrow psum can abort XLA's CPU back end.
+        return psum(widen(total), axes).astype(total.dtype) if axes else total
 
     def merge(totals: list[jax.Array]) -> list[jax.Array]:
         return list(map(over_devices, spec.targets, totals))
