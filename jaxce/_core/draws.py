@@ -139,7 +139,10 @@ def _through_threefry(step: core.JaxprEqn) -> core.JaxprEqn:
         words = _each(lambda key: jax.random.bits(key, (4,), jnp.uint32), drawn.ndim)(drawn)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(keys))
 
-    with jax.disable_jit(False):
+    # On Explicit axes, JAX 0.10 traces a draw with those axes turned Auto.
+    mesh = _type(step.invars[0]).sharding.mesh
+    mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+    with jax.disable_jit(False), jax.sharding.use_abstract_mesh(mesh):
         (call,) = jax.make_jaxpr(jax.jit(draw))(*map(_type, step.invars)).eqns
     return call.replace(invars=step.invars, outvars=step.outvars)
 
