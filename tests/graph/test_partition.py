@@ -147,7 +147,7 @@ def test_values_and_derivatives(ops, plain, kind, axis_name, order, options):
 @KINDS
 def test_only_the_halo_travels_and_a_batch_stays_split(kind):
     def loss(part, x, z, y, w):
-        sums = jax.vmap(lambda x: graph.send_u_recv(x, part), 1, 1)(x)
+        sums = graph.send_u_recv(x, part)
         products = graph.send_uv(x, sums, part, message_op="mul")
         attended = learned(graph.edge_attention, twice, part, x, z, products + y, w, **batch)
         return jnp.sin(attended).sum(), attended

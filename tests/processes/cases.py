@@ -38,7 +38,9 @@ ARRAYS = {
     "senders": (_rng.integers(NODES, size=EDGES, dtype="int32"), P(EVERY_DEVICE)),
     "receivers": (_rng.permutation(np.arange(EDGES, dtype="int32") % NODES), P(EVERY_DEVICE)),
     "edge_kernel": (_normal(FEATURES, FEATURES), P()),
+    "split_nodes": (_normal(8, FEATURES), P(EVERY_DEVICE)),
 }
+PARTITION_ENDS = _rng.integers(8, size=(2, EDGES))
 _ENDS = ARRAYS["senders"][0], ARRAYS["receivers"][0]
 
 
@@ -84,6 +86,19 @@ def _layer(w, edge, sender, receiver):
 def _plain_attention(w, x, y, senders, receivers):
     values = _layer(w, y, x[senders], x[receivers])
     return jax.ops.segment_sum(_plain_softmax(values, receivers) * values, receivers, NODES)
+
+
+def on_partition(part, w, x, y):
+    """A learned op and a fixed one, on edges in the caller's order."""
+    y = part.arrange(y)
+    total = _learned(jaxce.graph.message_passing)(w, x, y, part, None)
+    return part.restore(jaxce.graph.send_uv(total, x, part, message_op="mul"))
+
+
+def plain_on_partition(w, x, y):
+    senders, receivers = PARTITION_ENDS
+    total = jax.ops.segment_sum(_layer(w, y, x[senders], x[receivers]), receivers, len(x))
+    return total[senders] * x[receivers]
 
 
 def value_and_gradients(function, *operands):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxce._cli import processes
-from tests.processes.cases import ARRAYS, CASES, plain_mean, value_and_gradients
+from tests.processes.cases import ARRAYS, CASES, plain_mean, plain_on_partition, value_and_gradients
 
 
 def arrays(names):
@@ -48,6 +48,10 @@ def test_a_job(count, axis_type, names, tmp_path):
     hidden, kernel, labels = arrays("hidden kernel labels")
     loss, gradient = jax.jit(jax.value_and_grad(lambda w: plain_mean(hidden @ w, labels)))(kernel)
     assert_shards_match(job, "train step", (loss, kernel - 0.5 * gradient))
+
+    operands = arrays("edge_kernel split_nodes edges")
+    plain = jax.jit(functools.partial(value_and_gradients, plain_on_partition))
+    assert_shards_match(job, "Partition", (*plain(*operands), operands[-1]))
 
     # An eager call's checks read no other process's shards, but a bad index reaches them all.
     assert_shards_match(job, "eager", [jax.jit(plain_mean)(*arrays("logits labels weights"))])

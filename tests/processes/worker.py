@@ -20,6 +20,8 @@ from tests.processes.cases import (
     EVERY_DEVICE,
     LOSS_NAMES,
     NODES,
+    PARTITION_ENDS,
+    on_partition,
     value_and_gradients,
 )
 
@@ -57,6 +59,14 @@ def train_step(arrays):
     return shards(*step(arrays["hidden"], arrays["labels"]))
 
 
+def partition_step(arrays):
+    """Each process builds the partition, and holds only its own devices' rows of it."""
+    part = jaxce.graph.Partition(*PARTITION_ENDS, num_senders=8, axis_name=EVERY_DEVICE)
+    step = jax.jit(lambda p, *x: value_and_gradients(functools.partial(on_partition, p), *x))
+    results = step(part, arrays["edge_kernel"], arrays["split_nodes"], arrays["edges"])
+    return shards(*results, part.restore(part.arrange(ARRAYS["edges"][0])))
+
+
 def spoiled(name):
     """That array with a bad last entry, which one process alone can see."""
     return from_local_data(np.append(ARRAYS[name][0][:-1], np.int32(77)), P(EVERY_DEVICE))
@@ -79,6 +89,7 @@ def run(auto, names):
         operands = [arrays[operand] for operand in case.operands.split()]
         results[name] = shards(*jax.jit(functools.partial(value_and_gradients, op))(*operands))
     results["train step"] = train_step(arrays)
+    results["Partition"] = partition_step(arrays)
 
     mean = functools.partial(jaxce.softmax_cross_entropy, reduction="mean")
     logits = from_local_data(ARRAYS["logits"][0], P(EVERY_DEVICE))
