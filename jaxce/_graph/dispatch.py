@@ -111,7 +111,7 @@ def dispatch(
     nodes = at[At.SENDER] | at[At.RECEIVER]
     index, graph = read_graph(indices)
     if isinstance(graph, Partition):
-        graph._check_call(at[At.EDGE], edge_axis_name)
+        graph._check_call(at[At.EDGE], nodes, edge_axis_name, batch_axis_name, mesh)
         edge_axis_name, mesh = graph._layout.axes, graph._layout.mesh if mesh is None else mesh
     rule = engine.rule(nodes, at[At.EDGE], index, batched=batch_axis_name is not None)
 

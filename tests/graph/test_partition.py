@@ -276,6 +276,8 @@ def test_an_adjacency_has_its_indices():
 
 
 def test_errors():
+    with pytest.raises(ValueError, match="Build it again for that mesh"):
+        graph.send_u_recv(X, partition(mesh=make_mesh()), mesh=make_mesh((4, 2)))
     with pytest.raises(ValueError, match="there is no mesh"):
         partition()
     with jax.set_mesh(make_mesh(kind=AxisType.Auto)):
@@ -292,6 +294,9 @@ def test_errors():
             "arrange takes them in the order": lambda: part.arrange(part.senders),
             "restore takes what arrange": lambda: part.restore(Y),
             "Leave edge_axis_name out": lambda: graph.send_u_recv(X, part, edge_axis_name="data"),
+            "the Partition and batch_axis_name": lambda: graph.message_passing(
+                lambda e, x, _: x, part, sender_nodes=X[..., None], batch_axis_name="model"
+            ),
             "disagrees with the rows of x": lambda: graph.send_u_recv(Z, part),
             "inside a shard_map over that axis": lambda: manual(X, part),
         }.items():

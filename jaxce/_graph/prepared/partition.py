@@ -15,7 +15,7 @@ from jaxce._core.checks import AnyArray, ArrayLike, as_array
 from jaxce._core.keys import keys_as_integers, restore_keys
 from jaxce._graph.prepared.graph import PreparedGraph
 from jaxce._graph.prepared.regroup import Round, plan_halo, regroup
-from jaxce._sharding.graph_rules import EDGES
+from jaxce._sharding.graph_rules import BATCH, EDGES
 from jaxce._sharding.launch import constrain, distribute, on_auto_axes, on_mesh
 from jaxce._sharding.merge import Axes, Dims, as_axes, describe
 from jaxce._sharding.placement import AnyMesh, AxisName, Placement, find_mesh, named_axes
@@ -222,9 +222,24 @@ class Partition(PreparedGraph):
         _check_not_manual(self._layout.axes)
         super()._check_whole()
 
-    def _check_call(self, edges: Mapping[str, AnyArray], edge_axis_name: AxisName) -> None:
-        """Raises unless an op's per-edge arrays and its `edge_axis_name` fit the partition."""
-        axes, count = self._layout.axes, self._sizes[2]
+    def _check_call(
+        self,
+        edges: Mapping[str, AnyArray],
+        nodes: Mapping[str, AnyArray],
+        edge_axis_name: AxisName,
+        batch_axis_name: AxisName,
+        mesh: AnyMesh | None,
+    ) -> None:
+        """Raises unless an op's arrays and its mesh arguments fit the partition."""
+        own, axes, count = self._layout.mesh, self._layout.axes, self._sizes[2]
+        mesh = find_mesh(mesh, nodes, edges)
+        if not mesh.empty and mesh.shape_tuple != own.shape_tuple:
+            raise ValueError(
+                f"The Partition was built for a mesh with axes {dict(own.shape)}, but this call "
+                f"uses {dict(mesh.shape)}. Build it again for that mesh."
+            )
+        names = {"the Partition": (axes, [EDGES]), "batch_axis_name": (batch_axis_name, [BATCH])}
+        named_axes(names, own)
         if edge_axis_name is not None and as_axes(edge_axis_name) != axes:
             raise ValueError(
                 f"edge_axis_name is {edge_axis_name!r}, but the Partition splits the edges over "
