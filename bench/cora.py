@@ -27,13 +27,19 @@ class Sparse(NamedTuple):
     """A sparse matrix as weighted edges from columns to rows, padded for `SHARDS` devices."""
 
     values: jax.Array
-    senders: jax.Array
-    receivers: jax.Array
+    senders: jax.Array | graph.Partition
+    receivers: jax.Array | None
 
     @classmethod
     def padded(cls, values: np.ndarray, senders: np.ndarray, receivers: np.ndarray) -> "Sparse":
         pad = functools.partial(np.pad, pad_width=(0, -len(values) % SHARDS), constant_values=-1)
         return cls(*(jnp.asarray(pad(np.asarray(a))) for a in (values, senders, receivers)))
+
+    def partitioned(self, columns: int, rows: int) -> "Sparse":
+        """The same matrix, with its rows and columns split over the mesh."""
+        sizes = {"num_senders": columns, "num_receivers": rows}
+        part = graph.Partition(self.senders, self.receivers, **sizes, axis_name="devices")
+        return Sparse(part.arrange(self.values), part, None)
 
 
 class Cora(NamedTuple):
@@ -59,6 +65,8 @@ class Network(nn.Module):
     def embed(self, cora: Cora, width: int, dropout: nn.Dropout) -> jax.Array:
         kernel = self.param("first", nn.initializers.glorot_uniform(), (self.words, width))
         features = cora.features._replace(values=dropout(cora.features.values))
+        if isinstance(features.senders, graph.Partition):
+            kernel = jnp.pad(kernel, [(0, -self.words % SHARDS), (0, 0)])
         return self.multiply(features, kernel, len(cora.labels))
 
 
@@ -139,7 +147,7 @@ def main() -> None:
     path = parser.parse_args().path
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", SHARDS)
-    mesh = jax.make_mesh((SHARDS,), ("edges",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((SHARDS,), ("devices",), axis_types=(jax.sharding.AxisType.Auto,))
     cora = load(path)
     sizes = (int(cora.features.senders.max()) + 1, int(cora.labels.max()) + 1)
 
@@ -147,7 +155,9 @@ def main() -> None:
     for name, network, seeds in (("GCN", GCN, 5), ("attention", Attention, 1)):
         whole = [jax.device_get(train(network(*sizes, None), cora, s)) for s in range(seeds)]
         with jax.set_mesh(mesh):
-            split_losses, split_accuracy = jax.device_get(train(network(*sizes, "edges"), cora, 0))
+            split_losses, split_accuracy = jax.device_get(
+                train(network(*sizes, "devices"), cora, 0)
+            )
         accuracies = [accuracy for _, accuracy in whole]
         losses = whole[0][0]
         drift = np.abs(split_losses - losses).max()
@@ -159,6 +169,20 @@ def main() -> None:
             flush=True,
         )
         failed |= not (np.mean(accuracies) >= REQUIRED_ACCURACY[name] and drift < 0.02)
+
+    # The edges are in another order, so dropout differs and only the accuracy can be compared.
+    nodes, words = len(cora.labels), sizes[0] + -sizes[0] % SHARDS
+    with jax.set_mesh(mesh):
+        split = cora._replace(
+            features=cora.features.partitioned(words, nodes),
+            adjacency=cora.adjacency.partitioned(nodes, nodes),
+        )
+        accuracies = [float(train(GCN(*sizes, None), split, seed)[1]) for seed in range(5)]
+    print(
+        f"GCN with nodes split {SHARDS} ways: test accuracy {np.mean(accuracies):.1%} "
+        f"({', '.join(f'{a:.1%}' for a in accuracies)})"
+    )
+    failed |= np.mean(accuracies) < REQUIRED_ACCURACY["GCN"]
     sys.exit("Below the required accuracy, or the split run drifted." if failed else 0)
 
 
