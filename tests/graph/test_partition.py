@@ -248,6 +248,8 @@ def test_built_under_jit_and_without_edges():
 
     with jax.set_mesh(make_mesh()):
         assert_close(run(X), (np.zeros_like(X), np.zeros((0, 2))))
+        no_nodes = graph.Partition([], [], num_senders=0, axis_name="model")
+        assert graph.send_u_recv(X[:0], no_nodes).shape == (0, 2)
 
 
 def test_a_narrow_gradient_is_added_up_in_float32():

@@ -56,7 +56,9 @@ def regroup(receivers: np.ndarray, num_receivers: int, devices: int) -> np.ndarr
 
 def plan_halo(senders: np.ndarray, block: int) -> Halo:
     """Plans for `senders`, `[devices, slots]`, of which each device owns a `block` of rows."""
-    devices, block = len(senders), max(block, 1)
+    if not block:  # Without nodes, every edge is padding.
+        return Halo((), senders[:, :0], senders.ravel())
+    devices = len(senders)
     owners, local = np.divmod(senders, block)
     remote = owners != np.arange(devices)[:, None]
     # A row travels once to a device, however many of that device's edges read it.
