@@ -30,9 +30,10 @@ def keys_as_integers(tree: Tree) -> Tree:
 
 def holds_keys(structure: jax.tree_util.PyTreeDef) -> list[bool]:
     """For each leaf of what `keys_as_integers` returned, whether it stands for keys."""
-    tree = jax.tree.unflatten(structure, [0] * structure.num_leaves)
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, _Keys))
-    return [isinstance(node, _Keys) for node in nodes]
+    node = structure.node_data()
+    if node is None or node[0] is _Keys:
+        return [node is not None] * structure.num_leaves
+    return [key for child in structure.children() for key in holds_keys(child)]
 
 
 def restore_keys(tree: Tree) -> Tree:

@@ -198,7 +198,10 @@ def _is_zero(cotangent: Any) -> bool:
 def _shard_splits(placement: Placement) -> Splits:
     """The splits without axes of one device, over which a collective would still be compiled."""
     splits = {dim: placement.nontrivial(axes) for dim, axes in placement.split}
-    return splits | {DEVICES: tuple(dict.fromkeys(sum(splits.values(), ())))}
+    axes = dict.fromkeys(sum(splits.values(), ()))
+    # An array's type names only the Explicit axes, and so takes them for the major ones.
+    explicit = placement.mesh.explicit_axes
+    return splits | {DEVICES: tuple(sorted(axes, key=lambda axis: axis not in explicit))}
 
 
 def _reshard(placement: Placement, tree: Any, dims: Any, splits: Splits) -> Any:

@@ -1,6 +1,7 @@
 """A prepared graph in place of the index arrays."""
 
 import functools
+import pickle
 
 import jax
 import numpy as np
@@ -131,3 +132,9 @@ def test_bad_input():
     halves = jax.tree.map(lambda array: array[:1], adjacency)
     with pytest.raises(ValueError, match="nor shard_map split it"):
         graph.send_u_recv(x, halves)
+
+
+def test_a_pickle_loads_under_either_path_of_the_class():
+    saved = pickle.dumps(graph.Adjacency([0, 1], [1, 1], num_senders=2), protocol=2)
+    loaded = pickle.loads(saved.replace(b"_graph.prepared.adjacency", b"_graph.adjacency"))
+    assert graph.send_u_recv(np.float32([1, 2]), loaded).tolist() == [0, 3]

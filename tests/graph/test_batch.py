@@ -1,5 +1,6 @@
 """`batch_axis_name` in learned messages, against plain JAX on the whole batch."""
 
+import dataclasses
 import functools
 
 import jax
@@ -190,3 +191,19 @@ def test_a_batch_that_cannot_be_split(shape, message):
     how = {"receiver_nodes": np.ones(shape), "batch_axis_name": "data", "mesh": make_mesh()}
     with pytest.raises(ValueError, match=message):
         graph.message_passing(lambda e, s, r: r, [0], [1], **how)
+
+
+def test_a_pytree_that_checks_its_fields_is_rebuilt_only_from_arrays():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Nodes:
+        features: jax.Array
+
+        def __post_init__(self):
+            assert self.features.ndim == 2
+
+    nodes = Nodes(np.float32([[1], [2]]))
+    out = graph.message_passing(
+        lambda e, s, r: s.features, [0, 1], [0, 0], sender_nodes=nodes, out_size=1
+    )
+    assert out.tolist() == [[3]]

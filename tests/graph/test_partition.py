@@ -306,3 +306,20 @@ def test_errors():
                 call()
         with pytest.raises(TypeError, match="A Partition sorts its edges on the host"):
             jax.jit(lambda s: graph.Partition(s, R, num_senders=24, axis_name="model"))(S)
+
+
+def test_nodes_on_an_auto_axis_beside_a_batch_on_an_explicit_one():
+    devices = np.reshape(jax.devices("cpu"), (4, 2))
+    mesh = jax.sharding.Mesh(devices, ("model", "data"), (AxisType.Auto, AxisType.Explicit))
+
+    def step(part, x):
+        options = {"sender_nodes": x, "batch_axis_name": "data"}
+        return graph.message_passing(lambda e, s, r: jnp.sin(s), part, **options)
+
+    x = np.stack([X, X / 2], 1)
+    with jax.set_mesh(mesh):
+        operands = partition(), put(mesh, x, P("model", "data"))
+        compiled = jax.jit(step).lower(*operands).compile()
+        got = compiled(*operands)
+    assert_close(got, np.asarray(total(np.sin(x)[s])))
+    assert {c.kind for c in spmd.collectives(compiled)} == {"collective-permute"}

@@ -151,8 +151,8 @@ class Partition(PreparedGraph):
 
         def arrange(array: AnyArray) -> jax.Array:
             order = self._tables.order
-            if not len(array):
-                array = np.zeros((1, *array.shape[1:]), array.dtype)
+            if not array.size:
+                array = np.zeros((max(len(array), 1), *array.shape[1:]), array.dtype)
             if isinstance(array, np.ndarray) and _is_placed(order):
                 shards = order.addressable_shards
                 rows = {s.index[0].start: np.asarray(s.data) for s in shards}
@@ -201,7 +201,7 @@ class Partition(PreparedGraph):
             if array.shape[:1] != (rows,):
                 raise ValueError(
                     f"{name} must have a row for each of {rows} edges, got shape {array.shape}. "
-                    + fix
+                    f"{fix} A list is a pytree here, so make it an array first."
                 )
             return function(array)
 
