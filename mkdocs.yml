@@ -1,5 +1,8 @@
 site_name: jaxce
 strict: true
+exclude_docs: |
+  *.py
+  __pycache__
 theme:
   name: readthedocs
   highlightjs: false
@@ -35,3 +38,5 @@ plugins:
             show_source: false
             separate_signature: true
             heading_level: 2
+            extensions:
+              - docs/griffe_extension.py

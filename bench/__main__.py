@@ -14,11 +14,11 @@ from pathlib import Path
 
 import jax
 
-from bench import harness
-from bench.harness import Case, Gap, Row
+from bench.timed import harness
+from bench.timed.harness import Case, Gap, Row
 
-SUITES = ("linear", "logits", "lazy", "graph")
-"""Modules of this package. Each has a `cases()`, which maps names to functions that build cases."""
+SUITES = ("linear", "logits", "lazy", "sample", "graph")
+"""Modules of `bench.timed`. Their `cases()` map names to functions that build cases."""
 
 _LINE = "  {:<36}{:>11}{:>12}{:>11}{:>12}"
 
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     builders = {
         f"{suite}: {name}": build
         for suite in args.suite or SUITES
-        for name, build in importlib.import_module(f"bench.{suite}").cases().items()
+        for name, build in importlib.import_module(f"bench.timed.{suite}").cases().items()
     }
     chosen = {name: build for name, build in builders.items() if args.case in name}
     if not chosen:

@@ -24,32 +24,38 @@ class Job(NamedTuple):
       rival: Takes a spelling first, and then the tokens in a tile of the `scan`, or None for the
         dense formula.
       fused: Takes jaxce's `chunk_size` first, and `storage_dtype` as a keyword.
+      is_mean: Whether it is a mean, for which a `scan` can form its gradients in the forward pass.
     """
 
     spellings: Iterable[str]
     rival: Callable[..., Any]
     fused: Callable[..., Any]
+    is_mean: bool = False
 
     def rivals(self, tile: int | None) -> dict[str, Callable[..., Any]]:
-        return {name: functools.partial(self.rival, name, tile) for name in self.spellings}
+        found = {name: functools.partial(self.rival, name, tile) for name in self.spellings}
+        if tile and self.is_mean:
+            found |= {f"{x}, eager": functools.partial(f, eagerly=True) for x, f in found.items()}
+        return found
 
 
 def cross_entropy(reduction: str = "mean", **options: Any) -> Job:
-    def rival(spelling: str, tile: int | None, *arrays: jax.Array) -> Any:
+    def rival(spelling: str, tile: int | None, *arrays: jax.Array, eagerly: bool = False) -> Any:
         hidden, kernel, labels = arrays
 
-        def loss(hidden: jax.Array, labels: jax.Array) -> jax.Array:
+        def loss(kernel: jax.Array, hidden: jax.Array, labels: jax.Array) -> jax.Array:
             return rivals.cross_entropy(spelling, hidden @ kernel, labels, **options)
 
-        losses = rivals.over_tokens(tile, loss, hidden, labels)
-        return losses.mean() if reduction == "mean" else losses
+        if reduction == "mean":
+            return rivals.mean_over_tokens(tile, eagerly, loss, kernel, hidden, labels)
+        return rivals.over_tokens(tile, functools.partial(loss, kernel), hidden, labels)
 
     def fused(size: int | None, *arrays: jax.Array, **storage: Any) -> Any:
         return jaxce.linear_cross_entropy(
             *arrays, reduction=reduction, chunk_size=size, **options, **storage
         )
 
-    return Job(rivals.CROSS_ENTROPY, rival, fused)
+    return Job(rivals.CROSS_ENTROPY, rival, fused, reduction == "mean")
 
 
 def loss_of_whole_logits(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
@@ -60,11 +66,11 @@ def loss_of_whole_logits(hidden: jax.Array, kernel: jax.Array, labels: jax.Array
 def mapped(function: Callable[..., jax.Array]) -> Job:
     """The mean of one token's `function`. Both sides run the same code, so it has one spelling."""
 
-    def rival(_: str, tile: int | None, hidden: jax.Array, kernel: jax.Array, *rows: Any) -> Any:
-        def loss(hidden: jax.Array, *rows: jax.Array) -> jax.Array:
+    def rival(_: str, tile: int | None, *arrays: jax.Array, eagerly: bool = False) -> Any:
+        def loss(kernel: jax.Array, hidden: jax.Array, *rows: jax.Array) -> jax.Array:
             return jax.vmap(function)((hidden @ kernel).astype("float32"), *rows)
 
-        return rivals.over_tokens(tile, loss, hidden, *rows).mean()
+        return rivals.mean_over_tokens(tile, eagerly, loss, arrays[1], arrays[0], *arrays[2:])
 
     def fused(size: int | None, *arrays: jax.Array, **storage: Any) -> Any:
         logits, rows = jaxce.LazyLogits(*arrays[:2], **storage), arrays[2:]
@@ -72,40 +78,41 @@ def mapped(function: Callable[..., jax.Array]) -> Job:
             function, logits, *rows, mask=rows[0] >= 0, reduction="mean", chunk_size=size
         )
 
-    return Job(["vmap"], rival, fused)
+    return Job(["vmap"], rival, fused, True)
 
 
 def lora() -> Job:
     """The mean loss of `hidden @ kernel + (hidden @ a) @ b`."""
 
-    def rival(spelling: str, tile: int | None, *arrays: jax.Array) -> Any:
+    def rival(spelling: str, tile: int | None, *arrays: jax.Array, eagerly: bool = False) -> Any:
         hidden, a, b, kernel, labels = arrays
 
-        def loss(hidden: jax.Array, labels: jax.Array) -> jax.Array:
-            return rivals.cross_entropy(spelling, hidden @ kernel + (hidden @ a) @ b, labels)
+        def loss(adapter: Any, hidden: jax.Array, labels: jax.Array) -> jax.Array:
+            logits = hidden @ kernel + (hidden @ adapter[0]) @ adapter[1]
+            return rivals.cross_entropy(spelling, logits, labels)
 
-        return rivals.over_tokens(tile, loss, hidden, labels).mean()
+        return rivals.mean_over_tokens(tile, eagerly, loss, (a, b), hidden, labels)
 
     def fused(size: int | None, *arrays: jax.Array, **storage: Any) -> Any:
         hidden, a, b, kernel, labels = arrays
         logits = jaxce.LazyLogits(hidden, kernel, low_rank=(a, b), **storage)
         return jaxce.softmax_cross_entropy(logits, labels, reduction="mean", chunk_size=size)
 
-    return Job(rivals.CROSS_ENTROPY, rival, fused)
+    return Job(rivals.CROSS_ENTROPY, rival, fused, True)
 
 
 def distillation(divergence: str) -> Job:
     """The mean divergence. The arrays are the student's hidden states and kernel, then the same
     two of the teacher's."""
 
-    def rival(spelling: str, tile: int | None, *arrays: jax.Array) -> Any:
+    def rival(spelling: str, tile: int | None, *arrays: jax.Array, eagerly: bool = False) -> Any:
         hidden, kernel, teacher_hidden, teacher_kernel = arrays
 
-        def loss(hidden: jax.Array, teacher_hidden: jax.Array) -> jax.Array:
+        def loss(kernel: jax.Array, hidden: jax.Array, teacher_hidden: jax.Array) -> jax.Array:
             teacher = teacher_hidden @ teacher_kernel
             return rivals.divergence(spelling, hidden @ kernel, teacher, divergence)
 
-        return rivals.over_tokens(tile, loss, hidden, teacher_hidden).mean()
+        return rivals.mean_over_tokens(tile, eagerly, loss, kernel, hidden, teacher_hidden)
 
     def fused(size: int | None, *arrays: jax.Array, **storage: Any) -> Any:
         student, teacher = (jaxce.LazyLogits(*x, **storage) for x in (arrays[:2], arrays[2:]))
@@ -113,7 +120,7 @@ def distillation(divergence: str) -> Job:
             student, teacher, divergence=divergence, reduction="mean", chunk_size=size
         )
 
-    return Job(rivals.DIVERGENCE, rival, fused)
+    return Job(rivals.DIVERGENCE, rival, fused, True)
 
 
 def log_probs() -> Job:
@@ -138,3 +145,16 @@ def top_k(k: int) -> Job:
         return jaxce.top_k(jaxce.LazyLogits(hidden, kernel, **storage), k, chunk_size=size)
 
     return Job(rivals.SELECTION, rival, fused)
+
+
+def samplers(top_p: float | None) -> dict[str, Callable[[jax.Array], jax.Array]]:
+    """Ways to draw an id for each row of logits. jaxce's is the last."""
+
+    def after(cut: Callable[..., jax.Array], logits: jax.Array) -> jax.Array:
+        return jax.random.categorical(jax.random.key(0), cut(logits, top_p))
+
+    cuts: dict[str, Callable[..., jax.Array]] = {"categorical": lambda logits, _: logits}
+    if top_p is not None:
+        cuts = {"bisection": rivals.top_p_by_bisection, "sort": rivals.top_p_by_sort}
+    plain = {name: functools.partial(after, cut) for name, cut in cuts.items()}
+    return plain | {"jaxce": lambda x: jaxce.sample(jax.random.key(0), x, top_p=top_p)[1]}

@@ -3,8 +3,10 @@
 They differ only in how they hold their parameters.
 """
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from types import EllipsisType
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +15,15 @@ from jax.sharding import PartitionSpec as P
 
 from jaxce._core.checks import ArrayLike, as_floating, as_int, warn
 from jaxce._logits.lazy import LazyLogits
-from jaxce._logits.options import check_soft_cap, positive
-from jaxce._logits.shaping import apply_cap, apply_temperature
-from jaxce._ops.linear import linear_cross_entropy
-from jaxce._sharding.loss_rules import CLASSES, FEATURES
-from jaxce._sharding.merge import Rule, as_axes
-from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName, Placement, has_mesh, place
+from jaxce._logits.options import positive
+from jaxce._logits.softmax import apply_temperature
+from jaxce._mesh.loss_rules import CLASSES, FEATURES
+from jaxce._mesh.placement import AnyMesh, AxisName, BatchAxisName, Placement, find_mesh, place
+from jaxce._mesh.rules import Rule, as_axes
+from jaxce._ops.cross_entropy import linear_cross_entropy
 
 Initializer = Callable[..., Any]
+SoftCap: TypeAlias = jax.typing.ArrayLike | EllipsisType | None  # `...` is the head's own.
 
 KERNEL_INIT = jax.nn.initializers.lecun_normal()
 BIAS_INIT = jax.nn.initializers.zeros
@@ -38,6 +41,7 @@ class HeadFields(Protocol):
     param_dtype: jax.typing.DTypeLike
     precision: lax.PrecisionLike
     storage_dtype: jax.typing.DTypeLike | None
+    soft_cap: Any
 
 
 def padded_classes(head: HeadFields) -> int:
@@ -64,7 +68,7 @@ def create(head: HeadFields, init: Initializer, key: jax.Array, *features: int) 
         return jax.tree.map(lambda x: jnp.pad(x, widths), value)
 
     names = partition_names(head, len(shape))
-    if names is None or not has_mesh():
+    if names is None or find_mesh(None).empty:
         return jax.jit(draw)(key)
     rule = Rule({"kernel": (jax.ShapeDtypeStruct(shape, head.param_dtype), P(*dims))}, ())
     arguments = {"class_axis_name": (head.class_axis_name, [CLASSES])}
@@ -105,13 +109,9 @@ def lazy_logits(
     return LazyLogits(hidden, kernel, bias, num_classes=head.num_classes, **fields)
 
 
-def logits(
-    lazy: LazyLogits, soft_cap: jax.typing.ArrayLike | None, temperature: jax.typing.ArrayLike
-) -> jax.Array:
-    """Forms the logits, and applies the cap and the temperature."""
-    x = lazy.materialize()
-    if soft_cap is not None and (cap := check_soft_cap("soft_cap", soft_cap, x.dtype)) is not None:
-        x = apply_cap(x, jnp.asarray(cap, x.dtype))
+def logits(lazy: LazyLogits, soft_cap: SoftCap, temperature: jax.typing.ArrayLike) -> jax.Array:
+    """Forms the logits, with the call's cap in place of the head's, and applies the temperature."""
+    x = (lazy if soft_cap is ... else dataclasses.replace(lazy, soft_cap=soft_cap)).materialize()
     if temperature is not None:
         x = apply_temperature(x, jnp.asarray(positive("temperature", temperature), x.dtype))
     return x
@@ -127,16 +127,17 @@ def features(hidden: ArrayLike) -> int:
 
 def _with_fields(head: HeadFields, options: dict[str, Any], *operands: Any) -> dict[str, Any]:
     """Fills in `options` from the fields. Without a mesh the axis names are left out."""
-    fields = {name: getattr(head, name) for name in ("dtype", "precision", "storage_dtype")}
+    shared = "dtype", "precision", "storage_dtype", "soft_cap"
+    fields = {name: getattr(head, name) for name in shared}
     names = {"class_axis_name": head.class_axis_name, "batch_axis_name": head.batch_axis_name}
-    if options.get("mesh") is not None or has_mesh(operands):
+    if options.get("mesh") is not None or not find_mesh(None, operands).empty:
         return fields | names | options
     dropped = [f"{key}={name!r}" for key, name in names.items() if name and key not in options]
     if dropped and jax.device_count() > 1:
         warn(
             f"SoftmaxHead ignores {' and '.join(dropped)} because it sees no mesh, so every "
             "device may do all of the work. Call it under jax.set_mesh(mesh): jit's in_shardings "
-            "and the older `with mesh:` are not enough. To run unsplit, leave the names out."
+            "and the deprecated `with mesh:` are not enough. To run unsplit, leave the names out."
         )
     return fields | options
 

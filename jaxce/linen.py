@@ -9,10 +9,10 @@ from flax import linen as nn
 
 from jaxce import _head
 from jaxce._core.checks import ArrayLike
-from jaxce._logits.extras import Extras
 from jaxce._logits.lazy import LazyLogits
+from jaxce._logits.run import Extras
+from jaxce._mesh.placement import AxisName, BatchAxisName
 from jaxce._ops.signatures import NoExtras, SomeExtras
-from jaxce._sharding.placement import AxisName, BatchAxisName
 
 __all__ = ["SoftmaxHead"]
 
@@ -39,6 +39,7 @@ class SoftmaxHead(nn.Module):
       kernel_init: The initializer of the kernel's real columns.
       bias_init: The initializer of the bias's real entries.
       storage_dtype: None, or `jnp.bfloat16` to round the logits, as in `LazyLogits`.
+      soft_cap: A positive bound on the logits, or None. It applies in every method.
 
     Examples:
       >>> head = jaxce.linen.SoftmaxHead(10, pad_to_multiple_of=4, class_axis_name="model")
@@ -62,6 +63,7 @@ class SoftmaxHead(nn.Module):
     kernel_init: _head.Initializer = _head.KERNEL_INIT
     bias_init: _head.Initializer = _head.BIAS_INIT
     storage_dtype: jax.typing.DTypeLike | None = None
+    soft_cap: float | None = None
 
     @overload
     def __call__(
@@ -76,24 +78,38 @@ class SoftmaxHead(nn.Module):
         self, hidden: ArrayLike, labels: ArrayLike, *, extras: Iterable[str], **options: Any
     ) -> Any: ...
     def __call__(self, hidden: ArrayLike, labels: ArrayLike, **options: Any) -> Any:
-        """Returns `linear_cross_entropy` of `hidden` `[..., D]` and integer `labels` `[...]`.
+        """Returns `linear_cross_entropy` with the head's parameters.
 
-        `options` are that function's, except `bias` and `num_classes`, which the head supplies.
+        Args:
+          hidden: Hidden states of shape `[..., D]`.
+          labels: Integer class ids of shape `[...]`.
+          **options: Those of `linear_cross_entropy`, except `bias` and `num_classes`, which the
+            head supplies. One that is also a field of the head replaces that field.
         """
         return _head.loss(self, *self._arrays(hidden), hidden, labels, options)
 
     def lazy_logits(self, hidden: ArrayLike) -> LazyLogits:
-        """Returns the logits of `hidden` without forming them, for any op that takes logits."""
+        """Returns the logits of `hidden` without forming them, for any op that takes logits.
+
+        Args:
+          hidden: Hidden states of shape `[..., D]`.
+        """
         return _head.lazy_logits(self, *self._arrays(hidden), hidden)
 
     def logits(
         self,
         hidden: ArrayLike,
         *,
-        soft_cap: jax.typing.ArrayLike | None = None,
+        soft_cap: _head.SoftCap = ...,
         temperature: jax.typing.ArrayLike = 1.0,
     ) -> jax.Array:
-        """Returns logits `[..., V]` for decoding, in at least float32, with padding at `-inf`."""
+        """Returns logits `[..., V]` for decoding, in at least float32, with padding at `-inf`.
+
+        Args:
+          hidden: Hidden states of shape `[..., D]`.
+          soft_cap: A cap in place of the head's own, or None for no cap.
+          temperature: A positive divisor of the capped logits.
+        """
         return _head.logits(self.lazy_logits(hidden), soft_cap, temperature)
 
     @nn.compact

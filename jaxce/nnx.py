@@ -9,10 +9,11 @@ import jax.numpy as jnp
 
 from jaxce import _head
 from jaxce._core.checks import ArrayLike, as_int
-from jaxce._logits.extras import Extras
 from jaxce._logits.lazy import LazyLogits
+from jaxce._logits.options import positive
+from jaxce._logits.run import Extras
+from jaxce._mesh.placement import AxisName, BatchAxisName
 from jaxce._ops.signatures import NoExtras, SomeExtras
-from jaxce._sharding.placement import AxisName, BatchAxisName
 
 try:
     from flax import nnx
@@ -49,6 +50,7 @@ class SoftmaxHead(nnx.Module):
       kernel_init: The initializer of the kernel's real columns.
       bias_init: The initializer of the bias's real entries.
       storage_dtype: None, or `jnp.bfloat16` to round the logits, as in `LazyLogits`.
+      soft_cap: A positive bound on the logits, or None. It applies in every method.
 
     Examples:
       >>> from flax import nnx
@@ -78,6 +80,7 @@ class SoftmaxHead(nnx.Module):
         kernel_init: _head.Initializer = _head.KERNEL_INIT,
         bias_init: _head.Initializer = _head.BIAS_INIT,
         storage_dtype: jax.typing.DTypeLike | None = None,
+        soft_cap: float | None = None,
     ) -> None:
         self.in_features = as_int("in_features", in_features, minimum=1)
         self.num_classes = as_int("num_classes", num_classes, minimum=1)
@@ -90,6 +93,8 @@ class SoftmaxHead(nnx.Module):
         self.param_dtype = param_dtype
         self.precision = precision
         self.storage_dtype = storage_dtype
+        # An array would become a part of the state, and so of a checkpoint.
+        self.soft_cap = None if soft_cap is None else float(positive("soft_cap", soft_cap))
         self.kernel = self._param(kernel_init, rngs.params(), self.in_features)
         self.bias = self._param(bias_init, rngs.params()) if use_bias else nnx.data(None)
 
@@ -106,24 +111,38 @@ class SoftmaxHead(nnx.Module):
         self, hidden: ArrayLike, labels: ArrayLike, *, extras: Iterable[str], **options: Any
     ) -> Any: ...
     def __call__(self, hidden: ArrayLike, labels: ArrayLike, **options: Any) -> Any:
-        """Returns `linear_cross_entropy` of `hidden` `[..., D]` and integer `labels` `[...]`.
+        """Returns `linear_cross_entropy` with the head's parameters.
 
-        `options` are that function's, except `bias` and `num_classes`, which the head supplies.
+        Args:
+          hidden: Hidden states of shape `[..., D]`.
+          labels: Integer class ids of shape `[...]`.
+          **options: Those of `linear_cross_entropy`, except `bias` and `num_classes`, which the
+            head supplies. One that is also a field of the head replaces that field.
         """
         return _head.loss(self, *self._arrays(), hidden, labels, options)
 
     def lazy_logits(self, hidden: ArrayLike) -> LazyLogits:
-        """Returns the logits of `hidden` without forming them, for any op that takes logits."""
+        """Returns the logits of `hidden` without forming them, for any op that takes logits.
+
+        Args:
+          hidden: Hidden states of shape `[..., D]`.
+        """
         return _head.lazy_logits(self, *self._arrays(), hidden)
 
     def logits(
         self,
         hidden: ArrayLike,
         *,
-        soft_cap: jax.typing.ArrayLike | None = None,
+        soft_cap: _head.SoftCap = ...,
         temperature: jax.typing.ArrayLike = 1.0,
     ) -> jax.Array:
-        """Returns logits `[..., V]` for decoding, in at least float32, with padding at `-inf`."""
+        """Returns logits `[..., V]` for decoding, in at least float32, with padding at `-inf`.
+
+        Args:
+          hidden: Hidden states of shape `[..., D]`.
+          soft_cap: A cap in place of the head's own, or None for no cap.
+          temperature: A positive divisor of the capped logits.
+        """
         return _head.logits(self.lazy_logits(hidden), soft_cap, temperature)
 
     def _arrays(self) -> tuple[jax.Array, jax.Array | None]:

@@ -10,6 +10,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from jaxce._sweep import primitive
+
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -82,9 +84,11 @@ def cpu_devices(monkeypatch):
 def accelerator_code(monkeypatch):
     """Makes a CPU run the code that is otherwise compiled only for a GPU."""
 
-    def for_a_gpu(*operands, default, **platforms):
-        return platforms.get("cuda", default)(*operands)
+    launch = primitive.launch
 
-    monkeypatch.setattr(jax.lax, "platform_dependent", for_a_gpu)
+    def for_a_gpu(sweep, platform, *arrays):
+        return launch(sweep, platform and "gpu", *arrays)
+
+    monkeypatch.setattr(primitive, "launch", for_a_gpu)
     with jax.default_prng_impl("unsafe_rbg"):
         yield  # An unusual setting is part of jit's key, so no trace is shared with other tests.

@@ -129,6 +129,15 @@ def distillation(divergence):
     return "hidden kernel teacher_hidden teacher_kernel", ours, plain
 
 
+def drawn_classes(hidden, kernel):
+    logits = jaxce.LazyLogits(hidden, kernel, dtype=jnp.bfloat16)
+    return jaxce.sample(jax.random.key(0), logits, top_k=8)
+
+
+def among_the_best(logits, drawn):
+    return logits[drawn] - jax.nn.logsumexp(lax.top_k(logits, 8)[0])
+
+
 def edge_softmax(scores, receivers, nodes):
     weights = jnp.exp(scores)
     return weights / jax.ops.segment_sum(weights, receivers, nodes)[receivers]
@@ -205,6 +214,14 @@ OPS = {
         lambda h, w: jaxce.top_k(jaxce.LazyLogits(h, w), 8)[0],
         lambda h, w: per_token(lambda row: lax.top_k(jax.nn.log_softmax(row @ w), 8)[0], h),
         dtypes=("bfloat16",),  # Rounding float32 operands would change which classes win.
+    ),
+    "sample": Op(
+        "hidden kernel",
+        lambda h, w: drawn_classes(h, w)[0],
+        lambda h, w: per_token(
+            lambda row, drawn: among_the_best(row @ w, drawn), h, drawn_classes(h, w)[1]
+        ),
+        dtypes=("bfloat16",),
     ),
     "softmax_cross_entropy": Op(
         "logits row_labels", jaxce.softmax_cross_entropy, cross_entropy, chunked=False

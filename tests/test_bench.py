@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from bench import __main__ as bench
-from bench import harness, jobs, lazy, linear
-from bench.harness import Case, Contender, Unavailable, attempt, jitted
+from bench import jobs, rivals
+from bench.timed import harness, lazy, linear, sample
+from bench.timed.harness import Case, Contender, Unavailable, attempt, jitted
 
 X = np.arange(4, dtype="float32")
 
@@ -24,7 +25,7 @@ def run(monkeypatch, capsys):
     monkeypatch.setattr(harness, "_seconds", lambda contender: 1.0)
 
     def run(cases, *flags):
-        monkeypatch.setitem(sys.modules, "bench.logits", SimpleNamespace(cases=lambda: cases))
+        monkeypatch.setitem(sys.modules, "bench.timed.logits", SimpleNamespace(cases=lambda: cases))
         status = bench.main(["--suite=logits", "--json", *flags])
         out, table = capsys.readouterr()
         return status, json.loads(out), table
@@ -209,6 +210,19 @@ def test_the_rivals_compute_what_jaxce_does(job, operands):
     for rival in [*job.rivals(None).values(), job.rivals(4).popitem()[1]]:
         for got, want in zip(results(rival), fused, strict=True):
             np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
+
+
+def test_the_rival_samplers_keep_the_same_nucleus():
+    logits = np.log(np.float32([[0.1, 0.4, 0.2, 0.3]]))
+    for cut in rivals.top_p_by_sort, rivals.top_p_by_bisection:
+        assert np.isfinite(cut(jnp.asarray(logits), 0.5)).tolist() == [[False, True, False, True]]
+
+
+@pytest.mark.parametrize("name", sample.cases())
+def test_the_samplers_run_at_a_small_size(run, monkeypatch, name):
+    monkeypatch.setattr(sample, "SHAPE", (2, 8))
+    status, result, table = run({name: sample.cases()[name]})
+    assert status == 0 and "jaxce" in labels(result["rows"]), table
 
 
 @pytest.mark.parametrize("name", ["distillation, kl", "log_probs", "log_probs of one id", "top_k"])

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from bench import compile_bounds, compile_targets
-from bench.compile_cases import BASELINE, CASES, STORED
-from bench.compile_costs import GpuClock, TpuClock, totals
-from bench.compile_traffic import bytes_sent
-from jaxce._planning.hlo import Program
+from bench.compiled import bounds, targets
+from bench.compiled.cases import BASELINE, CASES, STORED
+from bench.compiled.costs import GpuClock, TpuClock, totals
+from bench.compiled.traffic import bytes_sent
+from jaxce._spmd.hlo import Program
 
 
 def cycles(count):
@@ -150,10 +150,10 @@ ENTRY %main (x: f32[]) -> f32[16] {{
 
 def test_the_fastest_spelling_that_fits_is_the_baseline_and_memory_breaks_a_tie():
     slow, large, best = (
-        compile_targets.Row(seconds, 1, 1, temp_bytes, 1, 1, [], 1)
+        targets.Row(seconds, 1, 1, temp_bytes, 1, 1, [], 1)
         for seconds, temp_bytes in [(2.0, 1), (1.0, 3), (1.0, 2)]
     )
-    assert compile_targets.fastest([None, slow, large, best]) is best
+    assert targets.fastest([None, slow, large, best]) is best
 
 
 @pytest.mark.parametrize(
@@ -162,17 +162,18 @@ def test_the_fastest_spelling_that_fits_is_the_baseline_and_memory_breaks_a_tie(
         ({}, []),
         ({"seconds": 1.01}, ["estimated time / plain's"]),
         ({"temp_bytes": 2.4 * 2**30}, ["temporaries in GiB"]),
-        ({"bytes_sent": 101}, ["bytes sent / plain's"]),
+        ({"bytes_sent": 31}, ["bytes sent / plain's"]),
     ],
 )
 def test_an_h100_row_is_held_to_its_time_memory_and_traffic(figures, failed):
-    name, usual = "gemma 8x1 fsdp", compile_targets.Row(1.0, 1, 1, 1, 1, 1, [], 100)
+    name, usual = "gemma 8x1 fsdp", targets.Row(1.0, 1, 1, 1, 1, 1, [], 100)
 
     def row(case, contender):
         assert CASES[case].spellings(contender)
-        return dataclasses.replace(usual, **figures if contender == STORED else {})
+        ours = usual if contender == BASELINE else dataclasses.replace(usual, bytes_sent=25)
+        return dataclasses.replace(ours, **figures if contender == STORED else {})
 
-    claims = [bound.claim for bound in compile_bounds.bounds("h100", row) if not bound.holds]
+    claims = [bound.claim for bound in bounds.bounds("h100", row) if not bound.holds]
     assert [x for x in claims if name in x] == [f"{name}: {what}, {STORED}" for what in failed]
 
 
@@ -180,10 +181,10 @@ def test_an_h100_row_is_held_to_its_time_memory_and_traffic(figures, failed):
 def test_the_check_fails_on_a_slow_head_and_on_one_whose_cycles_were_not_found(ratio, holds):
     def row(case, contender):
         assert CASES[case].spellings(contender)
-        return compile_targets.Row(1.0 if contender == BASELINE else ratio, 1, 1, 1, 1, 1, [], 1)
+        return targets.Row(1.0 if contender == BASELINE else ratio, 1, 1, 1, 1, 1, [], 1)
 
-    bounds = {bound.claim: bound for bound in compile_bounds.bounds("v5e", row)}
-    assert bounds["llama 1x1: estimated time / plain's, fused"].holds == holds
+    found = {bound.claim: bound for bound in bounds.bounds("v5e", row)}
+    assert found["llama 1x1: estimated time / plain's, fused"].holds == holds
 
 
 @pytest.mark.parametrize(
@@ -193,5 +194,5 @@ def test_frozen_operands_get_no_gradient(name, differentiated):
     case = CASES[name]
     mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:1], (1, 1)), ("data", "model"))
     plain = case.contenders[case.spellings(BASELINE)[0]]
-    _, gradients = compile_targets.lower(case, plain, mesh).out_info
+    _, gradients = targets.lower(case, plain, mesh).out_info
     assert [x.shape for x in gradients] == [case.operands[i].shape for i in differentiated]

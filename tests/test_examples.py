@@ -2,7 +2,6 @@
 
 import doctest
 import importlib
-import pkgutil
 import re
 import socket
 import subprocess
@@ -21,11 +20,7 @@ from tests.flax_nnx import WHY_NO_NNX, needs_nnx, nnx
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = [
-    m.name
-    for m in pkgutil.walk_packages(jaxce.__path__, "jaxce.")
-    if m.name not in ("jaxce.__main__", "jaxce.nnx")
-]
+MODULES = ["jaxce", "jaxce.graph", "jaxce.spmd", "jaxce.linen"]
 NEEDS_A_CLUSTER = "# Needs a cluster."
 USES_NNX = re.compile(r"\bnnx\b")
 
@@ -74,6 +69,14 @@ def as_a_user_runs_them(tmp_path, monkeypatch):
 )
 def test_docstring(test):
     run_examples(test)
+
+
+def test_no_example_is_out_of_reach():
+    public = [test for module in MODULES for test in examples_in(module)]
+    private = (
+        path.read_text("utf-8") for path in (ROOT / "jaxce").rglob("*.py") if path.stem != "nnx"
+    )
+    assert sum(len(test.examples) for test in public) == sum(text.count(">>> ") for text in private)
 
 
 @needs_nnx

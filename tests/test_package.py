@@ -1,8 +1,6 @@
-"""The public names, what importing them costs, and the direction of imports."""
+"""What importing the package costs, and the direction of imports."""
 
 import ast
-import dataclasses
-import importlib
 import inspect
 import re
 import subprocess
@@ -12,67 +10,19 @@ from pathlib import Path
 import pytest
 
 import jaxce
-from tests.flax_nnx import needs_nnx
 
-MODULES = ["jaxce", "jaxce.graph", "jaxce.spmd", "jaxce.nnx", "jaxce.linen"]
 LAYERS = [
     {"_core"},
-    {"_sharding"},
+    {"_mesh"},
+    {"_sweep"},
     {"_logits"},
     {"_ops", "_graph"},
-    {"_planning", "_head", "graph"},
+    {"_spmd", "_head", "graph"},
     {"spmd", "nnx", "linen"},
     {"__init__"},
     {"_cli"},
     {"__main__"},
 ]
-
-
-def signature(function):
-    """Parameters and defaults, without annotations or anything that varies between runs."""
-    parameters = []
-    for p in inspect.signature(function).parameters.values():
-        default = p.default
-        if inspect.isclass(default):
-            default = default.__name__
-        elif default is not p.empty and re.search(r" at 0x|^<", repr(default)):
-            default = ...
-        parameters.append(
-            p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else default)
-        )
-    return str(inspect.Signature(parameters))
-
-
-def public_api(modules=MODULES):
-    for module in map(importlib.import_module, modules):
-        for name in sorted(module.__all__):
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            if inspect.isfunction(value):
-                yield path + signature(value)
-            elif inspect.isclass(value):
-                yield path + signature(value.__init__)
-                fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-                bases = [base for base in value.__mro__ if base.__module__.startswith("jaxce.")]
-                members = {k: v for base in reversed(bases) for k, v in vars(base).items()}
-                for member, attribute in sorted(members.items()):
-                    if member.startswith("_") and member != "__call__":
-                        continue
-                    if isinstance(attribute, property):
-                        yield f"{path}.{member}"
-                    elif inspect.isfunction(attribute) and member not in [f.name for f in fields]:
-                        yield f"{path}.{member}{signature(attribute)}"
-
-
-def module_of(line):
-    return max((name for name in MODULES if line.startswith(f"{name}.")), key=len)
-
-
-@pytest.mark.parametrize(
-    "module", [pytest.param(m, marks=needs_nnx if m == "jaxce.nnx" else ()) for m in MODULES]
-)
-def test_public_names_and_signatures_are_pinned(module):
-    pinned = (Path(__file__).parent / "public_api.txt").read_text("utf-8").splitlines()
-    assert list(public_api([module])) == [line for line in pinned if module_of(line) == module]
 
 
 def test_a_broken_nnx_gets_both_versions_and_the_fix():
@@ -95,6 +45,23 @@ jax.config.update("jax_num_cpu_devices", 3)  # Raises once a back end has starte
 assert jax.device_count("cpu") == 3
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parent.parent)
+
+
+@pytest.mark.parametrize("module", [jaxce, jaxce.graph, jaxce.spmd])
+def test_a_public_name_belongs_to_its_public_module(module):
+    public = [getattr(module, name) for name in module.__all__]
+    assert {x.__module__ for x in public if callable(x)} == {module.__name__}
+
+
+@pytest.mark.parametrize("module", [jaxce, jaxce.graph, jaxce.spmd])
+def test_every_public_parameter_has_an_entry(module):
+    public = [x for name in module.__all__ if callable(x := getattr(module, name))]
+    members = (vars(x).items() for x in public if inspect.isclass(x))
+    methods = [x for items in members for name, x in items if not name.startswith("_")]
+    for x in (*public, *(getattr(x, "__func__", x) for x in methods)):
+        if inspect.isfunction(x) or inspect.isclass(x):
+            entries = re.findall(r"^  \**(\w+):", inspect.getdoc(x), re.M)
+            assert set(inspect.signature(x).parameters) <= {"self", "cls", *entries}, x
 
 
 def test_imports_run_one_way_and_use_public_jax():

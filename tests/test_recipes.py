@@ -259,107 +259,6 @@ def test_a_store_of_every_class_gives_the_full_kl(page, bucket):
     assert_close(gradient, np.exp(log_q) - np.exp(log_p))
 
 
-def test_top_p_keeps_the_class_that_crosses_it(page):
-    with jax.set_mesh(mesh := make_mesh((1, 2))):
-        logits = put(mesh, np.log(np.float32([[0.1, 0.4, 0.2, 0.3]])), COLUMNS)
-        log_probs, ids = jit(lambda x: page.candidates(x, 4, top_p=0.5))(logits)
-    assert ids.tolist() == [[1, 3, -100, -100]]
-    assert_close(np.exp(log_probs), np.array([[4 / 7, 3 / 7, 0, 0]]))
-
-
-def test_the_sampler_draws_each_candidate_as_often_as_it_should(page):
-    logits = np.tile(np.log(np.float32([0.1, 0.4, 0.2, 0.3])), (2500, 1))
-    draw = jit(lambda key, x: page.sample(key, *page.candidates(x, 4, top_p=0.5)))
-    counts = np.bincount(draw(jax.random.key(0), logits), minlength=4)
-    assert counts[0] == counts[2] == 0
-    assert abs(counts[1] / 2500 - 4 / 7) < 0.04  # Four standard deviations.
-
-
-@pytest.mark.parametrize(
-    ("shape", "kind"),
-    [((2, 4), "Explicit"), ((4, 2), "Auto")],
-)
-def test_samplers_gather_no_classes_and_draw_the_same_ids_on_every_mesh(page, shape, kind):
-    key, hidden, classes = jax.random.key(0), HIDDEN.reshape(-1, D), 4090
-    kernel = np.random.default_rng(1).normal(size=(D, 4096)).astype("float32")
-    names = {"class_axis_name": "model", "batch_axis_name": "data"} if kind == "Auto" else {}
-
-    def draw(hidden, kernel):
-        logits = jaxce.LazyLogits(hidden, kernel, num_classes=classes, **names)
-        truncated = page.sample(key, *page.candidates(logits, K, 0.6, 0.7))
-        return truncated, page.sample_untruncated(key, logits, 0.7)
-
-    with jax.set_mesh(mesh := make_mesh(shape, getattr(AxisType, kind))):
-        operands = put(mesh, (hidden, kernel), (ROWS, COLUMNS))
-        compiled = jit(draw).lower(*operands).compile()
-        truncated, untruncated = compiled(*operands)
-
-    # Any gathering of the kernel or of the logits would move at least a whole row of classes.
-    assert sum(c.bytes for c in jaxce.spmd.collectives(compiled)) < 4 * classes
-    log_p = log_softmax(np.where(np.arange(4096)[None] < classes, hidden @ kernel / 0.7, -np.inf))
-    np.testing.assert_array_equal(untruncated, jax.random.categorical(key, log_p))
-    ids = best_ids(log_p, K)
-    best = np.take_along_axis(log_p, ids, -1)
-    for row in best:
-        row[np.searchsorted(np.exp(row).cumsum(), 0.6) + 1 :] = -np.inf
-    assert np.isinf(best).any()
-    slots = np.asarray(jax.random.categorical(key, best))
-    np.testing.assert_array_equal(truncated, ids[np.arange(len(ids)), slots])
-
-
-def draws(page, mode, row, temperature, top_p):
-    """Both samplers' ids for requests of one token, all with the four logits `row`.
-
-    Two devices split the requests, and each class has a device of its own.
-    """
-
-    def draw(hidden, kernel, temperature, top_p, **names):
-        key, logits = jax.random.key(0), jaxce.LazyLogits(hidden, kernel, **names)
-        truncated = page.sample(key, *page.candidates(logits, 4, top_p, temperature))
-        return truncated, page.sample_untruncated(key, logits, temperature)
-
-    hidden = np.ones((len(temperature), 1, 1), "float32")
-    arrays = hidden, np.float32([row]), *(np.float32(x)[:, None] for x in (temperature, top_p))
-    names = {"class_axis_name": "model", "batch_axis_name": "data"}
-    specs = ROWS, COLUMNS, ROWS, ROWS
-    return np.array(meshes.run(mode, draw, arrays, specs, (ROWS, ROWS), names, transform=jit))[
-        ..., 0
-    ]
-
-
-@pytest.mark.parametrize("mode", meshes.MODES)
-def test_each_shard_of_classes_and_of_requests_draws_its_own_noise(page, mode):
-    p, ones = np.array([0.4, 0.3, 0.2, 0.1]), np.ones(5000)
-    for ids in draws(page, mode, np.log(p), ones, ones):
-        # The two devices' draws are independent, so a pair's probability is the product.
-        pairs = np.bincount(4 * ids[:2500] + ids[2500:], minlength=16) / 2500
-        np.testing.assert_allclose(pairs, np.outer(p, p).ravel(), atol=0.03)  # Four deviations.
-
-
-@pytest.mark.parametrize("mode", meshes.MODES)
-def test_greedy_requests_get_the_likeliest_class_beside_requests_that_sample(page, mode):
-    row = np.array([0, 1, 30, 2])
-    requests = [(0, 1), (2e-38, 1), (0, 0), (30, 0), (30, 1)]  # The temperature and top_p.
-    ids = draws(page, mode, row, *np.tile(requests, (1000, 1)).T)
-    truncated, untruncated = ids.reshape(2, 1000, len(requests))
-    assert (truncated[:, :4] == 2).all() and (untruncated[:, :3] == 2).all()
-    for sampled in truncated[:, 4], untruncated[:, 4]:
-        shares = np.bincount(sampled, minlength=4) / 1000
-        np.testing.assert_allclose(
-            shares, np.exp(log_softmax(row / 30)), atol=0.064
-        )  # Four deviations.
-
-
-@pytest.mark.parametrize("option", ["temperature", "top_p"])
-def test_a_single_zero_leaves_one_candidate_whether_traced_or_not(page, option):
-    def candidates(zero):
-        return page.candidates(np.float32([0, 1, 30, 2]), 3, **{option: zero})
-
-    for log_probs, ids in candidates(0), jit(candidates)(0.0):
-        assert ids.tolist() == [2, -100, -100]
-        assert log_probs.tolist() == [0, -np.inf, -np.inf]
-
-
 def older_log_probs():
     older = log_softmax(0.8 * HIDDEN @ KERNEL[:, :V] / TEMPERATURE[..., None])
     return np.take_along_axis(older, LABELS[..., None], -1)[..., 0] * MASK
@@ -422,6 +321,24 @@ def test_a_ratio_that_overflows_and_a_forbidden_class_spoil_no_gradient(page):
     assert_close(value, (np.exp(20) - 1.2 - 1.2 + 0.8 - 1) / 6)
     assert not gradient[:5].any()
     assert_close(gradient[5], (np.exp(log_softmax(row)) - [1, 0, 0, 0]) / 6)
+
+
+@pytest.mark.parametrize("mode", ["explicit", "manual"])
+def test_the_candidates_are_the_classes_that_the_sampler_keeps(page, mode):
+    """The tokens: top-p, a tie at top-k, a low temperature, greedy, too many ties, and masked."""
+    row = np.log(np.float32([2, 8, 1, 4, 2, 0.5, 0.25, 0.25]))
+    scales, mask = np.float32([1, 1, 1, 1, 0, 1])[:, None], np.arange(6) < 5
+    temperature, top_p = np.float32([1, 2, 0.02, 0, 1, 1]), np.float32([0.6, 1, 1, 1, 1, 1])
+
+    def op(scales, kernel, mask, temperature, top_p, **names):
+        logits = jaxce.LazyLogits(scales, kernel, **names)
+        return page.candidates(logits, 5, mask, temperature, top_k=3, top_p=top_p)
+
+    args, specs = (scales, row[None], mask, temperature, top_p), (ROWS, COLUMNS, *[ROWS] * 3)
+    names = {"class_axis_name": "model", "batch_axis_name": "data"}
+    ids = meshes.run(mode, op, args, specs, ROWS, names, transform=jit)
+    want = [[1, 3], [1, 3, 0, 4], [1, 3, 0, 4], [], [], []]
+    assert ids.tolist() == [kept + [-100] * (5 - len(kept)) for kept in want]
 
 
 def test_actions_are_scored_within_the_samplers_set(page):
@@ -513,3 +430,89 @@ def test_evaluation(page):
         "top-5": (ranks[MASK] < 5).mean(),
     }
     assert_close(page.metrics(batches), expected)
+
+
+def relative_error(found, exact):
+    return np.linalg.norm(np.float64(found) - exact) / np.linalg.norm(exact)
+
+
+def test_a_frequent_token_keeps_its_gradient_in_a_bfloat16_table(page):
+    tokens = np.where(np.arange(4096) % 2, 0, rng.integers(WIDTH, size=4096)).reshape(4, -1)
+    table = jnp.bfloat16(KERNEL.T)
+
+    def plain(table):
+        return cross_entropy(jnp.tanh(table[tokens[:, :-1]]) @ table.T, tokens[:, 1:]).mean()
+
+    found = jit(jax.grad(lambda table: page.tied_loss(table, tokens, WIDTH)))(table)
+    assert relative_error(found[0], jit(jax.grad(plain))(jnp.float32(table))[0]) < 0.02
+
+
+def test_many_microbatches_add_up_for_a_bfloat16_kernel(page):
+    hidden, kernel = jnp.bfloat16(HIDDEN), jnp.bfloat16(KERNEL)
+    steps = tuple(np.stack([x] * 256) for x in (hidden, LABELS, MASK))
+    plain = jax.grad(lambda k: cross_entropy(jnp.float32(hidden) @ k).mean(where=MASK))
+    found = jit(page.accumulate)(kernel, steps)[1]
+    assert found.dtype == kernel.dtype
+    assert relative_error(found, jit(plain)(jnp.float32(kernel))) < 0.01
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_unsigned_tokens_on_a_split_sequence(page, dtype):
+    """There are 256 classes, so -100 would wrap around to one of them."""
+    kernel = rng.normal(size=(D, 256)).astype("float32")
+    tokens = np.where(MASK, rng.integers(256, size=(B, T)), 156)
+    ids, starts = np.stack([tokens, 255 - tokens], -1), np.full(B, 2)
+
+    def losses(hidden, kernel, tokens, ids, earlier):
+        logits = jaxce.LazyLogits(hidden, kernel)
+        return (
+            page.multi_token_loss([hidden, -hidden], kernel, tokens, (1.0, 0.5)),
+            page.tied_loss(kernel.T, tokens, 256),
+            page.fine_tuning_loss(jaxce.LazyLogits(earlier, kernel), tokens, starts, starts + T),
+            page.truncated_log_probs(logits, tokens, ids, True),
+        )
+
+    def mean(hidden, kernel, labels):
+        return cross_entropy(hidden @ kernel, labels).mean()
+
+    pair = np.take_along_axis(HIDDEN @ kernel, ids, -1)
+    expected = (
+        separate_predictions(mean, [HIDDEN, -HIDDEN], kernel, tokens, (1.0, 0.5)),
+        mean(np.tanh(kernel.T[tokens[:, :-1]]), kernel, tokens[:, 1:]),
+        mean(HIDDEN[:, 1:-1], kernel, tokens[:, 2:]),
+        log_softmax(pair)[..., 0],
+    )
+    arrays = HIDDEN, kernel, tokens.astype(dtype), ids.astype(dtype), HIDDEN[:, :-1]
+    split = P("data", "sequence")
+    with jax.set_mesh(mesh := make_mesh((2, 2, 2), names=("data", "sequence", "model"))):
+        found = jit(losses)(*put(mesh, arrays, (split, COLUMNS, split, split, ROWS)))
+    assert_close(jax.device_get(found), expected)
+
+
+@pytest.mark.parametrize("recipe", ["ppo_loss", "token_log_probs", "truncated_log_probs"])
+def test_a_greedy_rollout_leaves_the_others_gradient(page, recipe):
+    ids = np.stack([LABELS, (LABELS + 1) % V], -1)
+    rows = {"ppo_loss": (None, ADVANTAGES), "truncated_log_probs": (ids,)}.get(recipe, ())
+
+    @jit
+    @jax.grad
+    def gradient(kernel, mask, temperature):
+        logits = jaxce.LazyLogits(HIDDEN, kernel)
+        result = getattr(page, recipe)(logits, LABELS, *rows, mask, temperature)
+        return jax.tree.leaves(result)[0].sum()
+
+    others = ADVANTAGES != 0
+    expected = gradient(KERNEL, MASK & others, TEMPERATURE)
+    assert_close(gradient(KERNEL, MASK, TEMPERATURE * others), expected)
+    assert np.isnan(gradient(KERNEL, MASK, -TEMPERATURE)).any()
+
+
+def test_a_value_for_each_sequence_is_not_taken_for_one_for_each_position(page):
+    square, each = np.float32(HIDDEN[:, :B, 0]), ADVANTAGES[:, 0]
+    assert_close(page.clipped_loss(0 * square, each), -np.tile(ADVANTAGES, B))
+    with pytest.raises(ValueError, match="more axes"):
+        page.clipped_loss(each, ADVANTAGES)
+    kept = page.token_log_probs(TEACHER[:, :B], LABELS[:, :B], each > 0) != 0
+    np.testing.assert_array_equal(kept, np.tile(ADVANTAGES > 0, B))
+    rewards = 0.1 * (square.sum(1) - each)
+    assert_close(page.dpo_loss(square, each), np.logaddexp(0, rewards[1::2] - rewards[::2]).mean())

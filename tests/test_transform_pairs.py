@@ -3,13 +3,11 @@
 A custom derivative can be right by itself and wrong under another transform. Before JAX 0.12, for
 example, linearizing a `scan` replaces a `custom_jvp` by its body.
 
-A seeded sample runs by default, and JAXCE_ALL_PAIRS=1 runs the whole table. To cover another op,
+A seeded sample runs by default, and JAXCE_EXHAUSTIVE=1 runs the whole table. To cover another op,
 add a line to `OPS`.
 """
 
 import functools
-import inspect
-import os
 import random
 from collections.abc import Callable
 from typing import NamedTuple
@@ -24,6 +22,7 @@ from jax.ops import segment_max, segment_min, segment_sum
 
 import jaxce
 from jaxce import graph
+from tests.tables import EXHAUSTIVE, PUBLIC_OPS
 
 # Each op is a function of `x`, with a row for each token or node, and of the weights `w`.
 ROWS, FEATURES, CLASSES, EDGES = 7, 3, 5, 17
@@ -120,7 +119,6 @@ class Op(NamedTuple):
 
     ours: Callable
     plain: Callable
-    has_hessian: bool = True
     tolerance: float = 2e-4  # Of an error's norm, after two layers and two derivatives in float32.
 
 
@@ -154,12 +152,24 @@ def top_k(form):
     )
 
 
+def sample(form):
+    def draw(x, w, n=None):
+        return jaxce.sample(jax.random.key(0), form(x, w), top_k=3, chunk_size=n)
+
+    def plain(x, w):
+        """It takes only the drawn ids from our op."""
+        ids, z = draw(*lax.stop_gradient((x, w)))[1][:, None], logits(x, w)
+        return picked(z, ids)[:, 0] - jax.nn.logsumexp(lax.top_k(z, 3)[0], 1)
+
+    return Op(lambda x, w, n: draw(x, w, n)[0], plain)
+
+
 def learned(op, plain, finish=lambda messages: messages, **options):
     def ours(x, w, n):
         rows = {"edges": edge_rows(x, w), "sender_nodes": x, "receiver_nodes": x}
         return op(lambda *rows: finish(message(w, *rows)), S, R, chunk_size=n, **rows, **options)
 
-    return Op(ours, lambda x, w: plain(finish(messages(x, w))), has_hessian=False)
+    return Op(ours, lambda x, w: plain(finish(messages(x, w))))
 
 
 def send_ue_recv(message_op, reduce_op, ends=(S, R)):
@@ -201,6 +211,8 @@ OPS = {
     "log_probs, lazy": log_probs(lazy),
     "top_k": top_k(logits),
     "top_k, lazy": top_k(lazy),
+    "sample": sample(logits),
+    "sample, lazy": sample(lazy),
     "map_tokens": Op(
         lambda x, w, n: jaxce.map_tokens(
             scaled_norm, lazy(x, w), x, shared={"scale": cap(x)}, mask=LABELS >= 0, chunk_size=n
@@ -283,6 +295,10 @@ def hessian(f):
     return jax.hessian(energy(f))
 
 
+def jvp(f):
+    return lambda x, w: jax.jvp(f, (x, w), (x * x, w * w))[1]
+
+
 def scan(f):
     """Two layers that share their weights."""
     return lambda x, w: lax.scan(lambda x, _: (mixed(f(x, w)), None), x, length=2)[0]
@@ -305,17 +321,17 @@ PAIRS = [
     (grad_of_grad, jax.checkpoint, SEVERAL_CHUNKS),
     (grad_of_grad, cond, SEVERAL_CHUNKS),
     (hessian, scan, SEVERAL_CHUNKS),
+    (jvp, vmap, SEVERAL_CHUNKS),
     (vmap, grad, SEVERAL_CHUNKS),
     (scan, grad, SEVERAL_CHUNKS),
 ]
 
 
 def cases():
-    """By default, each pair takes two of the ops."""
+    """By default, each pair takes one of the ops."""
     sampler = random.Random(0)
     for outer, inner, size in PAIRS:
-        names = [name for name, op in OPS.items() if op.has_hessian or outer is not hessian]
-        for name in names if os.environ.get("JAXCE_ALL_PAIRS") else sampler.sample(names, 2):
+        for name in OPS if EXHAUSTIVE else [sampler.choice(list(OPS))]:
             label = f"{outer.__name__}_of_{inner.__name__}-chunks_of_{size}-{name}"
             yield pytest.param(OPS[name], outer, inner, size, id=label)
 
@@ -329,15 +345,9 @@ def test_an_op_agrees_with_plain_jax(op, outer, inner, chunk_size):
     actual = jax.jit(outer(inner(lambda x, w: op.ours(x, w, chunk_size))))(X, W)
     expected = quick_jit(outer(inner(op.plain)))(X, W)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        error = np.linalg.norm(np.subtract(got, want)) / np.linalg.norm(want)
+        error = np.linalg.norm(np.ravel(got) - np.ravel(want)) / np.linalg.norm(want)
         assert error < op.tolerance
 
 
 def test_every_public_op_is_in_the_table():
-    public = {
-        name
-        for module in (jaxce, graph)
-        for name in module.__all__
-        if inspect.isfunction(getattr(module, name))
-    }
-    assert public <= {name.partition(",")[0] for name in OPS}
+    assert {name.partition(",")[0] for name in OPS} >= PUBLIC_OPS

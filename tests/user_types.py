@@ -27,6 +27,7 @@ def results(x: jax.Array, lazy: jaxce.LazyLogits, reduction: str) -> None:
     assert_type(jaxce.log_probs(lazy, x, extras="entropy"), WithExtras)
     assert_type(jaxce.map_tokens(jax.numpy.max, lazy[:, :-1], mask=x), jax.Array)
     assert_type(jaxce.map_tokens(with_aux, x, has_aux=True), tuple[jax.Array, Any])
+    assert_type(jaxce.sample(x, lazy, top_k=5, top_p=x), TopK)
     assert_type(jaxce.top_k(lazy, 5, mask=x), TopK)
     assert_type(jaxce.top_k(lazy, 5, extras="entropy"), tuple[TopK, Extras])
 

@@ -82,14 +82,6 @@ def optax_loss(head: SoftmaxHead, hidden: jax.Array, labels: jax.Array) -> jax.A
 LOSSES: dict[str, Loss] = {"fused": fused_loss, "logits": logits_loss, "optax": optax_loss}
 
 
-def next_word_logits(
-    model: LanguageModel, variables: Variables, context: jax.Array, temperature: float = 1.0
-) -> jax.Array:
-    """Scores every word as the one that follows `context` `[..., CONTEXT]`."""
-    bound = model.bind(variables)
-    return bound.head.logits(bound(context), temperature=temperature)
-
-
 def create(model: LanguageModel, key: jax.Array) -> State:
     """Draws the parameters. The head's are created split, and so is the optimizer's state."""
     context = jnp.zeros((BATCH, CONTEXT), jnp.int32)
@@ -148,7 +140,9 @@ def sample(
     @jax.jit(out_shardings=jax.P())  # Replicated, so that every process can read it.
     def generate(variables: Variables, keys: jax.Array) -> jax.Array:
         def step(context: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-            word = jax.random.categorical(key, next_word_logits(model, variables, context, 0.8))
+            bound = model.bind(variables)
+            logits = bound.head.lazy_logits(bound(context))
+            _, word = jaxce.sample(key, logits, temperature=0.8, top_p=0.95, batch_axis_name=())
             return jnp.append(context[1:], word), word
 
         return jax.lax.scan(step, jnp.asarray(prompt), keys)[1]

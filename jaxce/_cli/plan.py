@@ -5,10 +5,10 @@ import dataclasses
 import json
 import math
 
-from jaxce._core.checks import MAX_COUNT
-from jaxce._planning.hardware import CHIPS
-from jaxce._planning.limits import as_count
-from jaxce._planning.planner import BATCH_AXIS, CLASS_AXIS, DTYPES, Candidate, plan
+from jaxce._core.arrays import MAX_COUNT
+from jaxce._spmd.estimates import CHIPS
+from jaxce._spmd.meshes import as_count
+from jaxce._spmd.planner import BATCH_AXIS, CLASS_AXIS, DTYPES, Candidate, plan
 
 _COUNTS = (
     ("tokens", "N", "tokens in one step, on all devices together"),

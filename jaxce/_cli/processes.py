@@ -49,8 +49,9 @@ def spawn(command: Sequence[str], processes: int) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [*command, f"--coordinator={coordinator}", f"--processes={processes}"]
-    # Processes on one machine would each claim all of its accelerators.
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    # Processes on one machine would each claim all of its accelerators. And a job on CPUs hangs if
+    # it finds its programs in JAX's cache on disk.
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     children: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
 

@@ -1,51 +1,68 @@
-"""Helpers for custom derivatives."""
+"""Two small primitives that act only when a program is differentiated.
 
-from collections.abc import Iterable
+They are not `custom_jvp` functions, since before JAX 0.12 a derivative of a `scan` replaces those
+by their bodies, and an outer derivative then misses their rules.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
 
-@jax.custom_jvp
 def with_derivative_of(value: jax.Array, twin: jax.Array) -> jax.Array:
     """Returns `value`, with the derivative of `twin`, which computes the same number another way.
 
     The compiler drops the twin's own value, which need not be finite.
     """
-
-    # Before JAX 0.12, linearizing a `scan` replaces a `custom_jvp` by its body, so the body must
-    # have the same derivative as the rule. JAX differentiates a linear solve by its equations, here
-    # `x - twin * one = value` and `one = 1`, but runs only its solver, which here ignores `twin`.
-    def equations(unknowns: jax.Array) -> jax.Array:
-        x, one = unknowns[0], unknowns[1]
-        return _pair(x - twin * one, one)
-
-    def solver(_: object, known: jax.Array) -> jax.Array:
-        return known
-
-    # A constant select, which the compiler removes, gives its result the axes of both arrays.
-    known = _pair(lax.stop_gradient(jnp.where(True, value, twin)), 1)
-    return lax.custom_linear_solve(equations, known, solver, solver)[0]
+    return _twin_p.bind(lax.stop_gradient(value), twin)
 
 
-with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[1]))
+def unless_differentiated(
+    usual: jax.Array, watched: jax.Array, otherwise: Callable[..., jax.Array], *operands: Any
+) -> jax.Array:
+    """The flags `usual`, or `otherwise(usual, *operands)` if any derivative is to `watched`.
 
-
-def flags_as_residuals(flags: Iterable[bool]) -> list[jax.Array]:
-    """Tells a `custom_vjp`'s backward rule which gradients its forward rule was asked for.
-
-    JAX may differentiate one traced call several times, each time to other operands, but it keeps
-    only the latest pytree structure of the residuals. Flags held in that structure would reach the
-    wrong backward pass, which would silently return zeros. So they travel in the shapes of arrays.
+    `otherwise` may close over no traced value.
     """
-    return [jnp.zeros((1,) if flag else (), bool) for flag in flags]
+    leaves, structure = jax.tree.flatten(lax.stop_gradient(operands))
+
+    def of_leaves(usual: jax.Array, *leaves: jax.Array) -> jax.Array:
+        return otherwise(usual, *jax.tree.unflatten(structure, leaves))
+
+    return _watch_p.bind(usual, watched, *leaves, otherwise=of_leaves)
 
 
-def flags_from_residuals(residuals: Iterable[jax.Array]) -> tuple[bool, ...]:
-    return tuple(residual.ndim == 1 for residual in residuals)
+def _first_operand(name: str) -> core.Primitive:
+    """A primitive whose value is its first operand."""
+    primitive = core.Primitive(name)
+    primitive.def_impl(lambda first, *rest, **params: first)
+    primitive.def_abstract_eval(lambda first, *rest, **params: first)
+    mlir.register_lowering(primitive, lambda context, first, *rest, **params: [first])
+    return primitive
 
 
-def _pair(a: jax.Array, b: jax.Array | int) -> jax.Array:
-    # Under `vmap` over an Explicit axis, `jnp.stack` fails unless both arrays are mapped.
-    return jnp.stack([jnp.where(True, a, b), jnp.where(False, a, b)])
+def _twin_jvp(primals: tuple, tangents: tuple) -> tuple:
+    return _twin_p.bind(*primals), tangents[1]
+
+
+def _twin_batch(operands: tuple, dims: tuple) -> tuple:
+    return _twin_p.bind(*jax.vmap(lambda *both: both, tuple(dims))(*operands)), 0
+
+
+def _watch_jvp(primals: tuple, tangents: tuple, *, otherwise: Callable[..., jax.Array]) -> tuple:
+    flags = primals[0] if isinstance(tangents[1], ad.Zero) else otherwise(primals[0], *primals[2:])
+    return flags, ad.Zero(jax.typeof(flags).to_tangent_aval())
+
+
+def _watch_batch(operands: tuple, dims: tuple, *, otherwise: Callable[..., jax.Array]) -> tuple:
+    usual = jax.vmap(lambda usual, *rest: usual, tuple(dims))(*operands)
+    return _watch_p.bind(usual, *operands[1:], otherwise=jax.vmap(otherwise, (0, *dims[2:]))), 0
+
+
+_twin_p, _watch_p = _first_operand("with_derivative_of"), _first_operand("unless_differentiated")
+ad.primitive_jvps[_twin_p], batching.primitive_batchers[_twin_p] = _twin_jvp, _twin_batch
+ad.primitive_jvps[_watch_p], batching.primitive_batchers[_watch_p] = _watch_jvp, _watch_batch

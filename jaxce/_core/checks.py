@@ -10,11 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
-AnyArray: TypeAlias = jax.Array | np.ndarray
+from jaxce._core.arrays import AnyArray, is_floating, is_integer
 
-MAX_COUNT = 2**31 - 1
-"""Classes, nodes, and a device's tokens and edges are counted in int32."""
+ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 
 
 def as_array(name: str, value: ArrayLike) -> AnyArray:
@@ -94,29 +92,10 @@ def concrete(array: AnyArray) -> AnyArray | None:
     return np.asarray(array)
 
 
-def in_range(index: AnyArray, size: int) -> AnyArray:
-    """Whether `0 <= index < size`, also where the index's dtype cannot hold `size`."""
-    return (index >= 0) & (index < size) if size <= jnp.iinfo(index.dtype).max else index >= 0
-
-
 def culprit(index: AnyArray, bad: AnyArray) -> int:
     """One of the concrete `index` values that are `bad`, found without gathering the array."""
     values = index * bad.astype(index.dtype)
     return min(int(values.min()), 0) or int(values.max())
-
-
-def is_floating(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)
-
-
-def is_integer(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.integer)
-
-
-def accumulator_dtype(*dtypes: jax.typing.DTypeLike) -> np.dtype:
-    """Float32, or float64 if one of `dtypes` is and JAX has it enabled."""
-    wide = any(dtype == np.float64 for dtype in dtypes)
-    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))
 
 
 def warn(message: str) -> None:

@@ -1,1 +1,1 @@
-"""The graph ops: tables of messages and reducers over one chunked sweep."""
+"""The graph ops: sweeps whose items are edges."""

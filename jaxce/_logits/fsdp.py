@@ -1,160 +1,236 @@
-"""A kernel whose rows are split (FSDP): either it travels, or the tokens do.
+"""A kernel whose rows are split (FSDP), over devices that also split the tokens.
 
-Where the same mesh axes split the tokens, the devices can trade their rows of the kernel for
-columns, and gather the tokens. Those axes then split the classes for the length of the call, so the
-loop needs to know nothing of the trade. Otherwise each device gathers the kernel's rows.
+Those devices form groups of neighbours. A group pools its tokens and divides the classes, and each
+device gathers only its own columns, from the other groups. So a group of one gathers the whole
+kernel, and a group of all the devices gathers none of it.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxce._logits.arguments import Arguments, Kind
 from jaxce._logits.call import Call
-from jaxce._logits.projection import Projection
-from jaxce._logits.sources import Source
-from jaxce._sharding.launch import constrain, distribute
-from jaxce._sharding.loss_rules import CLASSES, FEATURES
-from jaxce._sharding.merge import Axes
-from jaxce._sharding.varying import vary, varying
+from jaxce._logits.sources import Pass, Projection, RowGradient, Source
+from jaxce._mesh.collectives import vary, varying
+from jaxce._mesh.loss_rules import CLASSES, FEATURES, split_rows
+from jaxce._mesh.placement import Placement, is_typed
+from jaxce._mesh.rules import Axes
+from jaxce._sweep.sweep import STATIC, Move
 
 
-def tokens_travel(tokens: int, classes: int, devices: int) -> bool:
-    """Whether `devices` that each hold this many tokens and classes do better to trade.
+def group_size(tokens: int, widths: Sequence[int], devices: int) -> int:
+    """The size of group with which `devices` send least, if each has kernels of these `widths`."""
+    classes, common = max(widths), math.gcd(devices, *widths)
 
-    Counted in vectors of the hidden size, and once each way, a gathered kernel moves the classes.
-    A trade moves all the tokens and one device's share of the classes. The tokens count one and a
-    half times, since their gradient may come back by an all-reduce.
-    """
-    divides = devices > 1 and classes % devices == 0
-    return divides and 3 * tokens * devices // 2 + classes // devices < classes
+    def rows_sent(size: int) -> float:
+        """In vectors of the hidden size: its tokens, its part of the kernel, and its columns."""
+        traded = classes / devices * (size - 1) / size
+        return (size - 1) * tokens + traded + classes / size * (1 - size / devices)
 
-
-def keeps_logits(tokens: int, logit_bytes: int, rows: int, sum_bytes: int) -> bool:
-    """Whether the logits of all `tokens` are no larger than a running sum of `rows` kernel rows.
-
-    That sum would be a second, wider copy of a kernel that has had to be gathered. With the logits
-    kept instead, the backward pass forms the gradient in a single product. Bytes are for one entry.
-    """
-    return 0 < tokens * logit_bytes <= rows * sum_bytes
+    return min((n for n in range(1, common + 1) if common % n == 0), key=rows_sent)
 
 
-class Arranged(NamedTuple):
-    """A call in which every kernel has all its rows, or will have once it is launched.
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """The `devices` along some mesh `axes`, in groups of `size`.
 
-    A source's `row_axes` are those along which it is gathered. `restore` takes a result with an
-    entry for each token back to where the caller has the tokens.
+    If the compiler splits the classes into `class_shards` along `class_axes`, a group divides each
+    of those.
     """
 
-    sources: tuple[Source, ...]
-    arguments: Arguments[jax.Array]
-    call: Call
-    restore: Callable[[jax.Array], jax.Array] = lambda x: x
+    axes: Axes
+    devices: int
+    size: int = 1
+    class_shards: int = 1
+    class_axes: Axes = ()
+
+    @property
+    def kernel(self) -> Move:
+        """From a device's rows of all columns to all rows of its columns."""
+
+        def there(x: jax.Array) -> jax.Array:
+            return self._across(lax.all_gather, self._trade(x, split=-1, concat=-2))
+
+        def back(x: jax.Array) -> jax.Array:
+            return self._trade(self._across(lax.psum_scatter, x), split=-2, concat=-1)
+
+        return Move(*(functools.partial(self._on_each_shard, move) for move in (there, back)))
+
+    @property
+    def tokens(self) -> Move:
+        """From a device's tokens to its group's. On the way back, the group's shares are summed."""
+
+        def back(x: jax.Array) -> jax.Array:
+            return self._within(lax.psum_scatter, x.astype(jnp.int32) if x.dtype == bool else x)
+
+        return Move(functools.partial(self._within, lax.all_gather), back)
+
+    def columns(self, x: jax.Array, member: jax.Array) -> jax.Array:
+        """The columns of `x` on which that `member` of a group works."""
+        pieces = x.reshape(*x.shape[:-1], self.class_shards, self.size, -1)
+        return lax.collapse(lax.dynamic_index_in_dim(pieces, member, x.ndim, False), x.ndim - 1)
+
+    def of_members(self, x: jax.Array) -> jax.Array:
+        """`x` of each device in the group, stacked. JAX has no `psum` over groups."""
+        return self._within(lax.all_gather, x[None])
+
+    def _on_each_shard(self, move: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
+        """`move(x)`. Around a collective of ours, the compiler would make the classes whole."""
+        if not self.class_axes:
+            return move(x)
+        spec, axes, typed = P(None, self.class_axes), frozenset(self.class_axes), bool(varying(x))
+        each = jax.shard_map(move, in_specs=spec, out_specs=spec, axis_names=axes, check_vma=typed)
+        return each(x)
+
+    def _trade(self, x: jax.Array, split: int, concat: int) -> jax.Array:
+        """An `all_to_all` within each group, which JAX 0.10 cannot `vmap`."""
+
+        @jax.custom_batching.custom_vmap
+        def trade(x: jax.Array) -> jax.Array:
+            axes = {"split_axis": x.ndim + split, "concat_axis": x.ndim + concat}
+            return self._within(lax.all_to_all, x, **axes)
+
+        trade.def_vmap(lambda size, mapped, x: (trade(x), True))
+        return trade(x) if self.size > 1 else x
+
+    def _within(self, collective: Callable[..., Any], x: jax.Array, **axes: int) -> jax.Array:
+        return self._among(np.arange(self.devices).reshape(-1, self.size), collective, x, **axes)
+
+    def _across(self, collective: Callable[..., Any], x: jax.Array) -> jax.Array:
+        return self._among(np.arange(self.devices).reshape(-1, self.size).T, collective, x)
+
+    def _among(
+        self, groups: np.ndarray, collective: Callable[..., Any], x: jax.Array, **axes: int
+    ) -> jax.Array:
+        if groups.shape[1] == 1:
+            return x
+        listed = groups.tolist() if len(groups) > 1 else None
+        x = vary(x, self.axes)
+        return collective(x, self.axes, axis_index_groups=listed, tiled=True, **axes)
 
 
-def arrange(
-    sources: Sequence[Source], arguments: Arguments[jax.Array], call: Call, whole_rows: bool
-) -> Arranged:
-    """Chooses what travels. For an op on `whole_rows`, no manual axis may split the classes."""
-    placement, tokens = call.placement, call.token_dims
-    lazy = [source for source in sources if isinstance(source, Projection)]
-    # Kernels that are split in other ways would make the compiler gather them after all.
-    alike = len(lazy) == len(sources) and len({source.row_axes for source in lazy}) == 1
-    rows = lazy[0].row_axes if alike else ()
-    if rows and lazy[0].manual_rows(placement):
-        trade, can_trade = (
-            _trade_shards,
-            not whole_rows and _can_trade_shards(lazy, arguments, call),
-        )
-    else:
-        trade, can_trade = _trade, set(rows) <= set(placement.split_axes(*tokens))
-    axes = rows if can_trade else ()
-    own_tokens = arguments.kept.size // math.prod(map(placement.shards, tokens))
-    if tokens_travel(own_tokens, call.width // placement.shards(CLASSES), placement.size(axes)):
-        return trade(lazy, arguments, call, axes)
-    return Arranged(tuple(source.with_all_rows(placement) for source in sources), arguments, call)
+class Share(NamedTuple):
+    """What one device works on.
+
+    Attributes:
+      placement: That of the call, with the axes along which the kernel's rows stay split.
+      gathers: For each source, how we gather its kernel's rows, or None if we do not.
+      groups: The groups, if they have more than one device.
+      tokens: The tokens that it sweeps over.
+      width: Its columns of the widest logits.
+      class_shards: Into how many pieces we cut the classes before a group divides them.
+    """
+
+    placement: Placement
+    gathers: Sequence[Groups | None]
+    groups: Groups | None
+    tokens: int
+    width: int
+    class_shards: int
+
+    @property
+    def size(self) -> int:
+        return self.groups.size if self.groups else 1
+
+    def first_columns(self, callers_width: int) -> jax.Array:
+        """The global id of each device's first column, as an operand.
+
+        Our `shard_map` cannot ask `lax.axis_index`, which fails to lower inside the caller's.
+        """
+        members = jnp.arange(self.placement.shards(FEATURES), dtype=jnp.int32)
+        if self.groups and not self.placement.split_axes(FEATURES):
+            members += lax.axis_index(self.groups.axes)
+        shards = jnp.arange(self.class_shards, dtype=jnp.int32)
+        pieces = (shards[:, None] * self.size + members[None] % self.size).ravel()
+        return self.placement.offset(CLASSES, callers_width) + pieces * self.width
 
 
-def _trade(
-    sources: Sequence[Projection], arguments: Arguments[jax.Array], call: Call, axes: Axes
-) -> Arranged:
-    """On Explicit and Auto axes it is enough to say how the arrays are to be split."""
-    home, tokens = call.placement, P(*call.token_dims)
+def share(
+    call: Call, sources: Sequence[Source], given: Mapping[str, Any], tokens: int, whole_rows: bool
+) -> Share:
+    """Divides the work on that many `tokens`. A caller's function needs `whole_rows`."""
+    placement, manual = call.placement, call.placement.mesh.manual_axes
+    splits = dataclasses.replace(placement, split=()) if call.reference else placement
+    token_axes, class_shards = splits.split_axes(*call.dims()), splits.shards(CLASSES)
+    tokens //= placement.size(token_axes)
+    widths = [x.shape[-1] // class_shards for x in sources]
 
-    # The constraints reach the gradients too, and keep the traded layout out of the caller's model.
-    at_home = dataclasses.replace(home, split=(*home.split, (FEATURES, axes)))
+    def staying_split(source: Source) -> Axes:
+        """The axes of the kernel's rows along which we gather them, and not the compiler."""
+        if not isinstance(source, Projection):
+            return ()
+        ours = split_rows(source.row_axes, token_axes)
+        ours = () if source.kernel.shape[0] % placement.size(ours) else ours
+        return tuple(axis for axis in source.row_axes if axis in manual) or ours
 
-    def traded(source: Projection) -> Projection:
-        dims = dataclasses.replace(source.dims(call.token_dims), kernel=P(FEATURES, CLASSES))
-        pinned = jax.tree.map(functools.partial(constrain, at_home), source, dims)
-        return dataclasses.replace(pinned, row_axes=())
-
-    def restore(x: jax.Array) -> jax.Array:
-        return constrain(home, distribute(home, x, tokens), tokens)
-
-    away = dataclasses.replace(call, placement=home.moved(axes, CLASSES))
-    return Arranged(tuple(map(traded, sources)), arguments, away, restore)
-
-
-def _can_trade_shards(sources: Sequence[Projection], arguments: Arguments, call: Call) -> bool:
-    """Whether the manual axes of the kernels' rows split one token axis, and nothing else."""
-    placement, axes = call.placement, sources[0].row_axes
-    shared = arguments.of_kind(Kind.CLASS, Kind.NUMBER, Kind.SHARED)
-    others = shared, [(source.bias, source.down, source.up) for source in sources]
-    return (
-        not placement.nontrivial((*placement.mesh.auto_axes, *placement.mesh.explicit_axes))
-        and any(set(axes) <= set(placement.manual_axes(dim)) for dim in call.token_dims)
-        and not varying(others) & set(axes)
-    )
+    rows = list(map(staying_split, sources))
+    ours = next((axes for axes in rows if set(axes).isdisjoint(manual) and axes), ())
+    rows = [axes if axes == ours or set(axes) <= set(manual) else () for axes in rows]
+    axes, size = rows[0], 1
+    if axes and len(set(rows)) == 1 and not call.reference:
+        by_token = [x for name, x in given.items() if call.kind(name).by_token]
+        row_entries = sum(math.prod(x.shape[len(call.token_shape) :]) for x in by_token)
+        shared = [x for name, x in given.items() if not call.kind(name).by_token]
+        shared += [(x.bias, x.down, x.up) for x in sources if isinstance(x, Projection)]
+        # In the caller's `shard_map`, the devices may differ only in their tokens and their rows.
+        alike = set(axes) <= set(placement.manual_axes(*call.dims())) - varying(shared)
+        if ours or (alike and is_typed(axes) and not whole_rows):
+            weight = 1 + row_entries // sources[0].hidden.shape[-1]  # type: ignore[union-attr]
+            size = group_size(tokens * weight, widths, placement.size(axes))
+    inner = (class_shards, splits.split_axes(CLASSES)) if whole_rows else (1, ())
+    gathers = [Groups(axes, placement.size(axes), size, *inner) if axes else None for axes in rows]
+    groups, placement = gathers[0] if size > 1 else None, placement.with_split(FEATURES, ours)
+    return Share(placement, gathers, groups, tokens * size, max(widths) // size, class_shards)
 
 
-def _trade_shards(
-    sources: Sequence[Projection], arguments: Arguments[jax.Array], call: Call, axes: Axes
-) -> Arranged:
-    """Inside the caller's `shard_map` the collectives have to be written out."""
-    home, devices = call.placement, call.placement.size(axes)
-    position = next(i for i, dim in enumerate(call.token_dims) if axes[0] in home.manual_axes(dim))
+def of_member(source: Projection, groups: Groups, member: jax.Array) -> Projection:
+    """Cuts the bias and the adapter down to the columns that `member` has of the kernel."""
+    return source.map_columns(lambda x: groups.columns(x, member), "bias", "up")
 
-    def own_part(x: jax.Array, axis: int) -> jax.Array:
-        size = x.shape[axis] // devices
-        return lax.dynamic_slice_in_dim(vary(x, axes), lax.axis_index(axes) * size, size, axis)
 
-    def own_columns(x: jax.Array) -> jax.Array:
-        return own_part(x, x.ndim - 1)
+def whole_rows(logits: jax.Array, class_shards: int) -> jax.Array:
+    """`[tokens, classes]`, from the logits of `Members`. No device's entries have to move."""
+    by_shard = logits.reshape(*logits.shape[:-1], class_shards, -1)
+    return lax.collapse(by_shard.swapaxes(1, 2), 1)
 
-    def all_tokens(x: jax.Array) -> jax.Array:
-        return lax.all_gather(vary(x, axes), axes, axis=position, tiled=True, to="invarying")
 
-    def rows_for_columns(kernel: jax.Array) -> jax.Array:
-        return lax.all_to_all(kernel, axes, split_axis=1, concat_axis=0, tiled=True)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Members:
+    """The source of a whole group, for a function of the caller's. Each device forms its columns.
 
-    def traded(source: Projection) -> Projection:
-        bias, up = jax.tree.map(own_columns, (source.bias, source.up))
-        hidden = source.moved(all_tokens, source.hidden)
-        kernel = source.moved(rows_for_columns, source.kernel)
-        return dataclasses.replace(
-            source, hidden=hidden, kernel=kernel, bias=bias, up=up, row_axes=()
-        )
+    Every array has an axis for the members: the second of `hidden` and of the logits, and else the
+    first.
+    """
 
-    def moved(kind: Kind, x: jax.Array) -> jax.Array:
-        is_per_class = kind is Kind.CLASS and x is not arguments.offsets
-        return all_tokens(x) if kind.by_token else own_columns(x) if is_per_class else x
+    stacked: Projection
+    groups: Groups = dataclasses.field(metadata=STATIC)
 
-    gathered = arguments.map(moved)
-    return Arranged(
-        tuple(map(traded, sources)),
-        gathered,
-        dataclasses.replace(
-            call,
-            placement=home.moved(axes, CLASSES),
-            token_shape=gathered.kept.shape,
-            width=call.width // devices,
-        ),
-        lambda x: own_part(x, position),
-    )
+    def form(self, how: Pass) -> jax.Array:
+        def form(source: Projection, member: jax.Array) -> jax.Array:
+            return of_member(source, self.groups, member).form(how)
+
+        return jax.vmap(form, (self._axes, 0), 1)(self.stacked, jnp.arange(self.groups.size))
+
+    def row_dtype(self, how: Pass) -> np.dtype:
+        return self.stacked.row_dtype(how)
+
+    def gradient(self, d_logits: RowGradient, how: Pass) -> "Members":
+        def gradient(source: Projection, member: jax.Array, rows: jax.Array) -> Projection:
+            own, pull = jax.vjp(lambda x: of_member(x, self.groups, member), source)
+            return pull(own.gradient(d_logits._replace(rows=rows), how))[0]
+
+        each = jax.vmap(gradient, (self._axes, 0, 1), self._axes)
+        return Members(each(self.stacked, jnp.arange(self.groups.size), d_logits.rows), self.groups)
+
+    @property
+    def _axes(self) -> Projection:
+        return dataclasses.replace(jax.tree.map(lambda _: 0, self.stacked), hidden=1)

@@ -1,7 +1,6 @@
 """Logits that need not exist."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -11,18 +10,18 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from jaxce._core.arrays import AnyArray, accumulator_dtype
 from jaxce._core.autodiff import with_derivative_of
-from jaxce._core.checks import AnyArray, ArrayLike, accumulator_dtype, as_array, as_floating
-from jaxce._core.products import dot_code
-from jaxce._logits.columns import Columns
-from jaxce._logits.projection import Projection
-from jaxce._logits.sources import STATIC
-from jaxce._logits.widths import axis_names, check_classes
-from jaxce._sharding.launch import constrain, distribute
-from jaxce._sharding.loss_rules import CLASSES, check_projection, token_dims
-from jaxce._sharding.merge import Rule, as_axes
-from jaxce._sharding.placement import AxisName, BatchAxisName, Placement, place
-from jaxce._sharding.varying import vary, varying
+from jaxce._core.checks import ArrayLike, as_array, as_floating
+from jaxce._logits.call import Call, Checked, Kind, place_call
+from jaxce._logits.options import check_soft_cap
+from jaxce._logits.softmax import Columns, apply_cap
+from jaxce._logits.sources import LogitArray, Pass, Projection
+from jaxce._mesh.collectives import vary, varying
+from jaxce._mesh.loss_rules import CLASSES, check_projection, class_position, field_prefix
+from jaxce._mesh.placement import AxisName, BatchAxisName, Placement
+from jaxce._mesh.rules import as_axes
+from jaxce._sweep.sweep import STATIC
 
 
 @jax.tree_util.register_dataclass
@@ -41,6 +40,8 @@ class LazyLogits:
       bias: Of shape `[V]`, added in at least float32. A bias of `-inf` masks its class.
       low_rank: A LoRA adapter `(a, b)` of shapes `[D, R]` and `[R, V]`. Multiply `a` or `b` by
         LoRA's scale yourself.
+      soft_cap: A positive bound, or None. With one, this stands for `soft_cap * tanh(x / soft_cap)`
+        of the logits `x` above, in every op, and an op may not cap them again.
       num_classes: How many leading columns are real. The rest are padding, and may hold anything.
       dtype: The dtype in which the matrices enter the products; by default, the promoted one of
         `hidden` and `kernel`. Products accumulate in at least float32.
@@ -65,6 +66,7 @@ class LazyLogits:
     bias: ArrayLike | None = None
     _: dataclasses.KW_ONLY
     low_rank: tuple[ArrayLike, ArrayLike] | None = None
+    soft_cap: ArrayLike | None = None
     num_classes: int | None = dataclasses.field(default=None, metadata=STATIC)
     dtype: jax.typing.DTypeLike | None = dataclasses.field(default=None, metadata=STATIC)
     precision: lax.PrecisionLike = dataclasses.field(default=None, metadata=STATIC)
@@ -105,20 +107,14 @@ class LazyLogits:
 
     def materialize(self) -> jax.Array:
         """Forms the logits, in at least float32, with the padding at `-inf`."""
-        source = check_lazy(self)
-        rule = Rule(source.rule_inputs("logits", -1), (), first=(CLASSES,))
-        tokens = token_dims(source.hidden.ndim - 1)
-
-        def placed(batch_axis_name: BatchAxisName) -> Placement:
-            names = axis_names(self.class_axis_name, batch_axis_name, tokens)
-            return place(rule, names, None, communicates=(), pads=tokens, others=source)
-
+        logits = [check_logits("logits", self)]
         try:
-            placement = placed(self.batch_axis_name)
+            call, sources = place_call(logits, {}, (None, None, None))
         except ValueError:  # No value depends on a name that does not fit, as for a single token.
-            placement = placed(None)
-        _, num_classes = check_classes(rule, placement, self.num_classes)
-        return _materialize(source.placed("logits", placement, num_classes), placement, dot_code())
+            call, sources = place_call(logits, {}, (None, (), None))
+        cap = self.soft_cap
+        cap = None if cap is None else check_soft_cap("soft_cap", cap, call.dtype)
+        return _materialize(call, sources[0], cap)
 
 
 def _axes_taken(entry: Any) -> int:
@@ -129,7 +125,29 @@ def _axes_taken(entry: Any) -> int:
     return array.ndim if array.dtype == bool else 1
 
 
-def check_lazy(logits: LazyLogits, prefix: str = "") -> Projection:
+def check_logits(name: str, logits: ArrayLike | LazyLogits) -> Checked:
+    """Checks an op's argument `name` on its own."""
+    if isinstance(logits, LazyLogits):
+        return Checked(name, _check_lazy(logits, field_prefix(name)), logits)
+    array = as_floating(name, logits)
+    class_position(name, array, -1)
+    return Checked(name, LogitArray(array))
+
+
+def whole_columns(placement: Placement, width: int, num_classes: int) -> Columns:
+    """The `width` columns that the caller holds, which inside its `shard_map` may be a shard."""
+    axes = placement.manual_axes(CLASSES)
+    return Columns(placement.offset(CLASSES, width), width, num_classes, placement.size(axes), axes)
+
+
+def without_padding(source: Projection, placement: Placement) -> Projection:
+    """Zeroes the padding. 0 times NaN there would reach a gradient, or the tangent of a sum."""
+    assert source.num_classes is not None
+    columns = whole_columns(placement, source.shape[-1], source.num_classes)
+    return source.map_columns(lambda x: columns.mask(x, 0), "kernel", "bias", "up")
+
+
+def _check_lazy(logits: LazyLogits, prefix: str) -> Projection:
     """Checks the fields' shapes and dtypes. In an error, `prefix` starts their names."""
     hidden = as_floating(f"{prefix}hidden", logits.hidden)
     kernel = as_floating(f"{prefix}kernel", logits.kernel)
@@ -143,7 +161,7 @@ def check_lazy(logits: LazyLogits, prefix: str = "") -> Projection:
             f"got {bias.shape}. Pad and split it as the kernel's columns are."
         )
     down, up = _check_low_rank(f"{prefix}low_rank", logits.low_rank, hidden, kernel)
-    # The backward pass is traced after the caller's `with default_matmul_precision` has ended.
+    # The products are traced after the caller's `with default_matmul_precision` has ended.
     precision: Any = logits.precision
     precision = jax.config.jax_default_matmul_precision if precision is None else precision
     precision = tuple(precision) if isinstance(precision, list) else precision
@@ -199,22 +217,23 @@ def _product_dtype(
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-@functools.partial(jax.jit, static_argnames=("placement", "code"))
-def _materialize(source: Projection, placement: Placement, code: object) -> jax.Array:
-    del code  # It is only a key to the cache.
-    assert source.num_classes is not None
-    wide, tokens = accumulator_dtype(source.dtype), token_dims(source.hidden.ndim - 1)
-    width, shards = source.shape[-1], placement.size(placement.manual_axes(CLASSES))
-    columns = Columns(placement.offset(CLASSES, width), width, source.num_classes, shards=shards)
-    source = distribute(placement, source.with_all_rows(placement).cast(wide), source.dims(tokens))
+@jax.jit
+def _materialize(call: Call, source: Projection, cap: jax.Array | None) -> jax.Array:
+    placement, how = call.placement, Pass(accumulator_dtype(source.dtype))
+    kernel = jnp.asarray(source.kernel)
+    if rows := tuple(axis for axis in source.row_axes if axis in placement.mesh.manual_axes):
+        kernel = lax.all_gather(kernel.astype(accumulator_dtype(kernel.dtype)), rows, tiled=True)
+    matrix = P(None, CLASSES)
+    dims = dataclasses.replace(
+        source, hidden=call.dims(), kernel=matrix, bias=P(CLASSES), down=P(), up=matrix
+    )
+    source = dataclasses.replace(source, kernel=kernel.astype(source.dtype))
+    source = placement.distribute(jax.tree.map(jnp.asarray, source), dims)
     source = vary(source, varying(source))
-
-    def logits_of(source: Projection) -> jax.Array:
-        return source.read(source.stored(None, wide), None, wide)
-
-    logits = logits_of(source)
-    if columns.num_classes < width * shards:
+    columns, logits = whole_columns(placement, call.width, call.num_classes), source.form(how)
+    if columns.num_classes < columns.width * columns.shards:
         # Clearing the kernel's padding copies the kernel. Only derivatives need that, since the
         # logits are masked afterwards.
-        logits = with_derivative_of(logits, logits_of(source.without_padding(columns)))
-    return constrain(placement, columns.mask(logits, -np.inf), P(*tokens, CLASSES))
+        logits = with_derivative_of(logits, without_padding(source, placement).form(how))
+    logits = apply_cap(columns.mask(logits, -np.inf), cap if cap is None else cap.astype(how.wide))
+    return placement.constrain(logits, call.dims(Kind.LOGIT))

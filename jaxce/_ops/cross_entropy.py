@@ -1,7 +1,7 @@
-"""Softmax cross-entropy on logits, whether they exist or not."""
+"""Softmax cross-entropy on logits, and fused with the output head that forms them."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Unpack, overload
 
 import jax
@@ -9,25 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxce._core.checks import (
-    AnyArray,
-    ArrayLike,
-    as_floating,
-    as_indices,
-    is_floating,
-)
-from jaxce._logits import reference
-from jaxce._logits.arguments import (
-    OUT_OF_RANGE,
-    Arguments,
-    Kind,
-)
-from jaxce._logits.call import Call
-from jaxce._logits.columns import Columns
-from jaxce._logits.extras import ROW_EXTRAS, Extras
-from jaxce._logits.lazy import LazyLogits, check_lazy
-from jaxce._logits.op import Op, Passes, Shortcut, TokenChunk
+from jaxce._core.arrays import AnyArray, is_floating, nan_unless
+from jaxce._core.checks import ArrayLike, as_indices, concrete
+from jaxce._logits import cross_entropy
+from jaxce._logits.call import Call, Kind, is_local
+from jaxce._logits.lazy import LazyLogits, check_logits, whole_columns
 from jaxce._logits.options import (
+    FRACTION,
     Option,
     check_summable,
     ids_option,
@@ -36,19 +24,14 @@ from jaxce._logits.options import (
     soft_cap_option,
     temperature_option,
 )
-from jaxce._logits.results import Results
-from jaxce._logits.run import run
-from jaxce._logits.softmax import shift
-from jaxce._ops import whole_logits
-from jaxce._ops.cross_entropy_formula import results_of, sums_here, with_one_exponential
-from jaxce._ops.signatures import (
-    NoExtras,
-    SoftmaxOptions,
-    SomeExtras,
-)
-from jaxce._sharding import loss_rules
-from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName
-from jaxce._sharding.varying import psum
+from jaxce._logits.run import ROW_EXTRAS, Execution, Extras, Request, check, run, with_extras
+from jaxce._logits.softmax import OUT_OF_RANGE
+from jaxce._logits.sources import RowGradient
+from jaxce._logits.tokens import Op, Results, Tokens
+from jaxce._mesh.collectives import psum
+from jaxce._mesh.loss_rules import CLASSES, class_position
+from jaxce._mesh.placement import AnyMesh, AxisName, BatchAxisName
+from jaxce._ops.signatures import LinearOptions, NoExtras, SoftmaxOptions, SomeExtras
 
 
 @overload
@@ -117,15 +100,16 @@ def softmax_cross_entropy(
       axis: The class axis of `logits`.
       ignore_index: The class id of tokens whose loss and gradients are exactly 0, or None.
       weights: A weight for each token: a scalar, or `[...]` with 1 for any axis. Without `mask`, a
-        token of weight 0 is ignored.
-      mask: Booleans in any shape that `weights` may have: True keeps a token. With it, a weight of
-        0 is an ordinary weight, whose token has its extras and needs a valid label.
+        token of weight 0 is ignored, but the weight has its true gradient if its loss is finite.
+      mask: Booleans, `[...]` with 1 for any axis: True keeps a token. With it, a weight of 0 is an
+        ordinary weight, whose token has its extras and needs a valid label.
       class_weights: A weight for each class, `[V]` or `[1, V]`.
       label_smoothing: The share of the target, in [0, 1], that goes to `prior`.
       prior: The smoothing distribution, `[V]` or `[1, V]`. Uniform by default.
       z_loss: The weight of the squared logsumexp.
-      soft_cap: A positive bound on the logits, or None.
-      temperature: A positive divisor of the capped logits, in any shape that `weights` may have.
+      soft_cap: A positive bound on the logits, or None. A `LazyLogits` that has one takes no other.
+      temperature: A positive divisor of the capped logits: a scalar, or `[...]` with 1 for any
+        axis.
       num_classes: How many leading columns are real. The rest are padding, and may hold anything.
       reduction: `"none"`, `"sum"` or `"mean"`. The mean divides by the total weight of the kept
         tokens on all devices, which for hard labels includes their class weights. If that total is
@@ -133,9 +117,10 @@ def softmax_cross_entropy(
       extras: One or more fields of `Extras` to return as well.
       chunk_size: For a `LazyLogits`, at most this many tokens' logits exist on a device at a time.
         It need not divide anything. The default follows from the shapes and the platform. If it
-        covers all of a device's tokens, their logits are kept for the backward pass.
-      implementation: `"xla"`, the default, or `"reference"`: the formula in plain `jax.numpy`,
-        which may gather the logits, and which supports `jax.jvp`.
+        covers all of a device's tokens, a loss keeps their gradients to the logits for the
+        backward pass, in the products' dtype.
+      implementation: `"xla"`, the default, or `"reference"`: the formula on all tokens at once,
+        in ordinary JAX, which may gather the logits.
       class_axis_name: The mesh axis, or a tuple of them, that splits the classes. Needed for Auto
         axes and inside `shard_map`; Explicit axes are read from the arrays.
       batch_axis_name: Likewise for the first token axis. A `PartitionSpec` splits several.
@@ -146,8 +131,8 @@ def softmax_cross_entropy(
       Unreduced, it has the shape of hard labels, and `[...]` for soft ones.
 
     Raises:
-      ValueError: For a shape, mesh axis or value that cannot be right. A label outside
-        `[0, num_classes)` raises if it is concrete, and gives NaN if it is traced.
+      ValueError: For a shape, mesh axis or value that cannot be right. A label, option or
+        weight that is out of range raises if it is concrete, and gives NaN if it is traced.
       TypeError: For a dtype that cannot be right.
 
     Examples:
@@ -156,34 +141,141 @@ def softmax_cross_entropy(
       >>> print(f"{loss:.4f}")  # -log(0.4)
       0.9163
     """
-    if not isinstance(logits, LazyLogits):
-        logits = as_floating("logits", logits)
-        label_option = hard_or_soft_labels(logits, labels, ignore_index, axis)
-    else:
-        source = check_lazy(logits)
-        if loss_rules.class_position("logits", source, axis) != len(source.shape) - 1:
-            raise ValueError(f"A LazyLogits has its classes last, got axis={axis}. Leave axis out.")
-        label_option = ids_option("labels", as_indices("labels", labels), Kind.LABEL, ignore_index)
+    checked = check_logits("logits", logits)
+    is_last = class_position("logits", checked.source, axis) == len(checked.source.shape) - 1
+    if checked.lazy and not is_last:
+        raise ValueError(f"A LazyLogits has its classes last, got axis={axis}. Leave axis out.")
+    label_option = labels_option(labels, ignore_index, may_be_soft=not checked.lazy)
     options = [
         label_option,
         _class_weights(class_weights, are_summed=label_option.kind is Kind.LABEL),
-        number_option("label_smoothing", label_smoothing, "in [0, 1]", lambda x: 0 <= x <= 1, 0),
+        number_option("label_smoothing", label_smoothing, *FRACTION, neutral=0),
         per_class_option("prior", prior),
         number_option("z_loss", z_loss, "at least 0", lambda x: x >= 0, neutral=0),
-        soft_cap_option(soft_cap),
+        soft_cap_option(checked, soft_cap),
         temperature_option(temperature),
     ]
-    return run(
-        _CrossEntropy() if isinstance(logits, LazyLogits) else _CrossEntropyOfArray(),
-        {"logits": logits},
-        options,
-        axis=axis,
-        mask=mask,
-        weights=weights,
-        reduction=reduction,
-        num_classes=num_classes,
-        extras=extras,
+    op = _CrossEntropy() if checked.lazy else _CrossEntropyOfArray()
+    request = Request(num_classes, mask, extras, weights, reduction)
+    how = Execution(chunk_size, implementation, class_axis_name, batch_axis_name, mesh)
+    arguments = check([checked], options, request, how, op.extras, axis=axis)
+    results = run(op, arguments)
+    return with_extras(results["value"], results, arguments)
+
+
+@overload
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    extras: NoExtras = ...,
+    **options: Unpack[LinearOptions],
+) -> jax.Array: ...
+@overload
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    extras: SomeExtras,
+    **options: Unpack[LinearOptions],
+) -> tuple[jax.Array, Extras]: ...
+@overload
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    extras: Iterable[str],
+    **options: Unpack[LinearOptions],
+) -> Any: ...
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    dtype: jax.typing.DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    storage_dtype: jax.typing.DTypeLike | None = None,
+    chunk_size: int | None = None,
+    ignore_index: int | None = -100,
+    weights: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    label_smoothing: ArrayLike = 0.0,
+    prior: ArrayLike | None = None,
+    z_loss: ArrayLike = 0.0,
+    soft_cap: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    num_classes: int | None = None,
+    reduction: str = "none",
+    extras: str | Iterable[str] = (),
+    implementation: str | None = None,
+    class_axis_name: AxisName = None,
+    batch_axis_name: BatchAxisName = None,
+    hidden_axis_name: AxisName = None,
+    mesh: AnyMesh | None = None,
+) -> Any:
+    """`softmax_cross_entropy(hidden @ kernel + bias, labels)`, without holding the logits.
+
+    The logits exist for one chunk of tokens at a time, and ignored tokens are packed into chunks
+    that are skipped. Value and gradient of a `"sum"` or `"mean"` take three matrix products, as the
+    unfused loss does. So does each token's loss, if a device has few enough tokens to keep their
+    gradients to the logits, or `chunk_size` covers them all. Otherwise, or with a gradient through
+    an extra, they take four. If only `hidden` is trained, any gradient of the value takes two.
+
+    This is `softmax_cross_entropy(LazyLogits(hidden, kernel, bias), labels)`.
+
+    The options that it shares with `softmax_cross_entropy` mean the same here.
+
+    Args:
+      hidden: Hidden states of shape `[..., D]`.
+      kernel: The head's weights, `[D, V]`. For a tied embedding table, pass `embedding.T`. It may
+        be split along `V`, along `D` (FSDP), or both.
+      labels: Integer class ids of shape `[...]` or `[..., 1]`.
+      bias: Of shape `[V]`, added in at least float32. A bias of `-inf` masks its class.
+      dtype: The dtype in which `hidden` and `kernel` enter the products; by default, their promoted
+        one. Products accumulate in at least float32, and the logits are not rounded to `dtype`.
+      precision: The precision of the products.
+      storage_dtype: As in `LazyLogits`: `jnp.bfloat16` rounds the logits, to save time and memory.
+      hidden_axis_name: As in `LazyLogits`: the mesh axes that split the kernel's rows (FSDP).
+
+    Returns:
+      The loss, in float32 (float64 if `hidden` or `kernel` is), or `(loss, Extras)` if `extras`
+      names any. Unreduced, it has the shape of the labels.
+
+    Examples:
+      >>> hidden, kernel = jnp.ones((3, 16)), jnp.zeros((16, 1000))
+      >>> loss = jaxce.linear_cross_entropy(hidden, kernel, [7, 8, -100], reduction="mean")
+      >>> print(f"{loss:.4f}")  # log(1000)
+      6.9078
+    """
+    return softmax_cross_entropy(
+        LazyLogits(
+            hidden,
+            kernel,
+            bias,
+            dtype=dtype,
+            precision=precision,
+            storage_dtype=storage_dtype,
+            hidden_axis_name=hidden_axis_name,
+        ),
+        labels,
         chunk_size=chunk_size,
+        ignore_index=ignore_index,
+        weights=weights,
+        mask=mask,
+        class_weights=class_weights,
+        label_smoothing=label_smoothing,
+        prior=prior,
+        z_loss=z_loss,
+        soft_cap=soft_cap,
+        temperature=temperature,
+        num_classes=num_classes,
+        reduction=reduction,
+        extras=extras,
         implementation=implementation,
         class_axis_name=class_axis_name,
         batch_axis_name=batch_axis_name,
@@ -191,14 +283,11 @@ def softmax_cross_entropy(
     )
 
 
-def hard_or_soft_labels(
-    scores: AnyArray, labels: ArrayLike, ignore_index: int | None, axis: int, name: str = "logits"
-) -> Option:
+def labels_option(labels: ArrayLike, ignore_index: int | None, may_be_soft: bool = True) -> Option:
     """`"labels"` if they are class ids, and `"soft_labels"` if they are floating."""
     array = as_indices("labels", labels)
-    loss_rules.cross_entropy(scores, array, axis, name)  # It checks their shape and dtype.
     hard = ids_option("labels", array, Kind.LABEL, ignore_index)
-    return Option("soft_labels", array, Kind.LOGIT) if is_floating(array) else hard
+    return Option("soft_labels", array, Kind.LOGIT) if may_be_soft and is_floating(array) else hard
 
 
 def _class_weights(value: ArrayLike | None, are_summed: bool) -> Option:
@@ -206,9 +295,15 @@ def _class_weights(value: ArrayLike | None, are_summed: bool) -> Option:
 
     def check(call: Call) -> AnyArray | None:
         weights = option.check(call) if option.check else None
-        if weights is not None and are_summed and call.reduction == "mean":
-            real = np.arange(weights.size).reshape(weights.shape) < call.num_classes
-            check_summable("class_weights", weights, real)
+        if weights is None or not (are_summed and call.reduction == "mean"):
+            return weights
+        placement = call.placement
+        axes = placement.manual_axes(CLASSES) if is_local(weights, placement) else ()
+        first = placement.offset(CLASSES, call.width) if axes else 0
+        real = first + np.arange(weights.size).reshape(weights.shape) < call.num_classes
+        if concrete(weights) is None:
+            return nan_unless(psum(((weights < 0) & real).sum(), axes) == 0, weights)
+        check_summable("class_weights", weights, real)
         return weights
 
     return dataclasses.replace(option, check=check)
@@ -218,66 +313,32 @@ def _class_weights(value: ArrayLike | None, are_summed: bool) -> Option:
 class _CrossEntropy(Op):
     extras: ClassVar[tuple[str, ...]] = (*ROW_EXTRAS, "total_weight")
 
-    def formula(self, chunk: TokenChunk) -> Results:
-        columns, (logits,), given, _, extras = chunk
-        cap, temperature = given.get("soft_cap"), given.get("temperature")
-        peak, shifted = shift(columns, logits, cap, temperature, extras)
-        sums = psum(sums_here(shifted, given, extras), columns.axes)
-        return results_of(peak, sums, given, extras)
+    def formula(self, tokens: Tokens) -> Results:
+        return cross_entropy.formula(tokens)
 
-    def shortcut(self, arguments: Arguments) -> Shortcut | None:
-        others = {"soft_cap", "label_smoothing", "z_loss", "class_weights"}
-        return None if arguments.given.keys() & others else with_one_exponential
+    def with_gradient(self, tokens: Tokens) -> tuple[Results, RowGradient]:
+        if cross_entropy.is_plain(tokens):
+            return cross_entropy.with_gradient(tokens)
+        return super().with_gradient(tokens)
 
-    def counts(self, columns: Columns, arguments: Arguments[jax.Array]) -> jax.Array | None:
-        given = arguments.given
+    def counts(self, call: Call, given: Mapping[str, jax.Array]) -> jax.Array | None:
         if not given.keys() >= {"class_weights", "labels"}:
             return None
-        here = columns.take_here(given["class_weights"], given["labels"])
+        columns = whole_columns(call.placement, call.width, call.num_classes)
+        here = columns.take(given["class_weights"], given["labels"])
         # A label that is out of range gets weight 1. With 0, the total could be 0, and the mean
         # would be 0 instead of NaN.
-        bad = given["labels"] == OUT_OF_RANGE
-        return jnp.where(bad | ~arguments.kept, 1, psum(here, columns.axes))
-
-    def reference(self, whole: reference.Whole) -> Any:
-        call, given, real = whole.call, whole.given, whole.call.num_classes
-
-        def per_class(name: str, default: jax.Array | int) -> jax.Array:
-            row = (
-                given[name].ravel()[:real] if name in given else jnp.full(real, default, call.dtype)
-            )
-            return lax.broadcast_to_rank(row, x.ndim)
-
-        x = whole.shaped(whole.logits(), given.get("soft_cap"), given.get("temperature"))
-        class_weights = per_class("class_weights", 1)
-        if "soft_labels" in given:
-            soft = jnp.moveaxis(given["soft_labels"], call.axis, -1)[..., :real]
-            target, counted = jnp.where(whole.kept[..., None], soft, 0), None
-        else:
-            target = jax.nn.one_hot(given["labels"], real, dtype=call.dtype)
-            counted = jnp.where(whole.bad, 1, jnp.sum(class_weights * target, -1))
-            target = jnp.where(whole.bad[..., None], jnp.nan, target)
-        smoothing = given.get("label_smoothing", 0)
-        t = (1 - smoothing) * target + smoothing * per_class(
-            "prior", 1 / jnp.asarray(real, x.dtype)
-        )
-        loss = -reference.expectation(class_weights * t, jax.nn.log_softmax(x))
-        if "z_loss" in given:
-            loss += given["z_loss"] * jax.nn.logsumexp(x, -1) ** 2
-        extras = reference.row_extras(x)
-        if "softmax" in call.extras:
-            softmax = jax.nn.softmax(
-                whole.shaped(
-                    whole.logits(0, every_row=True), given.get("soft_cap"), given.get("temperature")
-                )
-            )
-            extras["softmax"] = jnp.pad(softmax, [(0, 0)] * (x.ndim - 1) + [(0, call.width - real)])
-        return whole.loss(loss, extras, counted)
+        return jnp.where(given["labels"] == OUT_OF_RANGE, 1, columns.psum(here))
 
 
 @dataclasses.dataclass(frozen=True)
 class _CrossEntropyOfArray(_CrossEntropy):
-    extras = ("softmax", *_CrossEntropy.extras)
+    """It saves a few numbers for each token, from which the gradient is one elementwise pass."""
 
-    def own_passes(self) -> Passes:
-        return whole_logits.cross_entropy
+    extras = ("softmax", *_CrossEntropy.extras)
+    saved = ("peak", "sums")
+    in_chunks = False
+
+    def results(self, call: Call, given: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+        shapes = {"value": (), "peak": (), "sums": (3 + ("entropy" in call.extras),)}
+        return {name: jax.ShapeDtypeStruct(shape, call.dtype) for name, shape in shapes.items()}

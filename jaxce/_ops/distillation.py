@@ -2,28 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, Unpack, overload
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Unpack, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxce._core.arrays import AnyArray
 from jaxce._core.autodiff import with_derivative_of
-from jaxce._core.checks import (
-    AnyArray,
-    ArrayLike,
-    as_choice,
-)
-from jaxce._logits import reference
-from jaxce._logits.arguments import (
-    Arguments,
-    Kind,
-)
-from jaxce._logits.call import Call
-from jaxce._logits.extras import ROW_EXTRAS, Extras
-from jaxce._logits.lazy import LazyLogits
-from jaxce._logits.op import Op, TokenChunk
+from jaxce._core.checks import ArrayLike, as_choice
+from jaxce._logits.call import Call, Kind
+from jaxce._logits.lazy import LazyLogits, check_logits
 from jaxce._logits.options import (
     Option,
     ids_option,
@@ -32,17 +21,11 @@ from jaxce._logits.options import (
     soft_cap_option,
     temperature_option,
 )
-from jaxce._logits.results import Results
-from jaxce._logits.run import run
-from jaxce._logits.shaping import floored
-from jaxce._logits.softmax import Softmax
-from jaxce._logits.sources import Source
-from jaxce._ops.signatures import (
-    DistillationOptions,
-    NoExtras,
-    SomeExtras,
-)
-from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName
+from jaxce._logits.run import ROW_EXTRAS, Execution, Extras, Request, check, run, with_extras
+from jaxce._logits.softmax import Softmax, floored
+from jaxce._logits.tokens import Op, Results, Tokens
+from jaxce._mesh.placement import AnyMesh, AxisName, BatchAxisName
+from jaxce._ops.signatures import DistillationOptions, NoExtras, SomeExtras
 
 
 @overload
@@ -108,8 +91,9 @@ def distillation_loss(
         loss = weights * (soft_weight * D + hard_weight * cross_entropy(student, labels))
 
     The hard loss is of the student's capped logits at temperature 1. There is no hidden factor of
-    `temperature ** 2`: pass it in `soft_weight`. The options that are not listed below are those of
-    `softmax_cross_entropy`, and `soft_cap` is the student's.
+    `temperature ** 2`: pass it in `soft_weight`.
+
+    The options that it shares with `softmax_cross_entropy` mean the same here.
 
     Args:
       student: Logits of shape `[..., V]`, or a `LazyLogits`.
@@ -120,6 +104,7 @@ def distillation_loss(
       beta: The teacher's share of the mixture in `"jsd"`, strictly between 0 and 1.
       soft_weight: The weight of the divergence. A concrete 0 drops it, even if it is infinite.
       hard_weight: The weight of the hard loss, likewise. Any other value needs `labels`.
+      soft_cap: A positive bound on the student's logits, or None.
       teacher_soft_cap: A positive bound on the teacher's logits, or None.
       extras: Any of `"divergence"`, `"cross_entropy"`, `"total_weight"`, and the student's
         `"logsumexp"`, `"entropy"` and `"prediction"`.
@@ -135,38 +120,38 @@ def distillation_loss(
     for name, value in (("beta", beta), ("soft_weight", soft_weight), ("hard_weight", hard_weight)):
         if value is None:
             raise TypeError(f"{name} must be a number, got None. For its default, leave it out.")
+    heads = [check_logits("student", student), check_logits("teacher", teacher)]
     options = [
         ids_option("labels", labels, Kind.LABEL, ignore_index),
         Option("beta", beta, Kind.NUMBER, functools.partial(_check_beta, beta)),
         number_option("soft_weight", soft_weight, "real", lambda _: True, neutral=0),
         number_option("hard_weight", hard_weight, "real", lambda _: True, neutral=0),
-        soft_cap_option(teacher_soft_cap, "teacher_soft_cap"),
-        soft_cap_option(soft_cap),
+        soft_cap_option(heads[1], teacher_soft_cap, "teacher_soft_cap"),
+        soft_cap_option(heads[0], soft_cap),
         temperature_option(temperature),
     ]
-    return run(
-        _Distillation(as_choice("divergence", divergence, ("kl", "reverse_kl", "jsd"))),
-        {"student": student, "teacher": teacher},
-        options,
-        mask=mask,
-        weights=weights,
-        reduction=reduction,
-        num_classes=num_classes,
-        extras=extras,
-        chunk_size=chunk_size,
-        implementation=implementation,
-        class_axis_name=class_axis_name,
-        batch_axis_name=batch_axis_name,
-        mesh=mesh,
-    )
+    op = _Distillation(as_choice("divergence", divergence, ("kl", "reverse_kl", "jsd")))
+    request = Request(num_classes, mask, extras, weights, reduction)
+    how = Execution(chunk_size, implementation, class_axis_name, batch_axis_name, mesh)
+    arguments = check(heads, options, request, how, op.extras)
+    needs_labels = "hard_weight" in arguments.given or "cross_entropy" in arguments.call.extras
+    if labels is None and needs_labels:
+        raise ValueError(
+            'labels are needed for the "cross_entropy" extra, and for a hard_weight that is not a '
+            "concrete 0. Pass them as the third argument."
+        )
+    results = run(op, arguments)
+    return with_extras(results["value"], results, arguments)
 
 
 def _check_beta(value: ArrayLike, call: Call) -> AnyArray:
     expected = 'strictly between 0 and 1 (for those limits, pass divergence="kl" or "reverse_kl")'
-    beta = scalar("beta", value, expected, lambda x: 0 < x < 1 and 0 < call.dtype.type(x) < 1)
-    if isinstance(beta, np.ndarray):
-        return beta
-    return jnp.where((beta > 0) & (beta < 1), beta, jnp.nan)
+
+    def holds(x: Any) -> Any:
+        rounded = call.dtype.type(x) if isinstance(x, float) else x
+        return (rounded > 0) & (rounded < 1)
+
+    return scalar("beta", value, expected, holds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,27 +159,20 @@ class _Distillation(Op):
     divergence: str
     extras = ("divergence", "cross_entropy", "total_weight", *ROW_EXTRAS)
 
-    def check(self, sources: Sequence[Source], arguments: Arguments, call: Call) -> None:
-        given = arguments.given
-        if "labels" not in given and ("hard_weight" in given or "cross_entropy" in call.extras):
-            raise ValueError(
-                'labels are needed for the "cross_entropy" extra, and for a hard_weight that is '
-                "not a concrete 0. Pass them as the third argument."
-            )
-
-    def cpu_footprint(self) -> int:
+    def cpu_footprint(self, sources: int) -> int:
         return 4 if self.divergence == "jsd" else 2
 
-    def formula(self, chunk: TokenChunk) -> Results:
-        columns, (student, teacher), given, _, extras = chunk
+    def formula(self, tokens: Tokens) -> Results:
+        columns, given, extras = tokens.columns, tokens.given, tokens.extras
+        student, teacher = tokens.logits(0), tokens.logits(1)
         cap, temperature = given.get("soft_cap"), given.get("temperature")
         q = Softmax.of(columns, student, cap, temperature, extras)
         results = q.extras(extras)
         # The compiler removes whichever of the two terms goes unused.
         p = Softmax.of(columns, teacher, given.get("teacher_soft_cap"), temperature)
         if self.divergence == "jsd":
-            terms = _jensen_shannon(floored(p.log_probs), floored(q.log_probs), given["beta"])
-            results["divergence"] = columns.sum(terms)
+            rows = [_Row(floored(x.shifted.values), jnp.log(x.normalizer.total)) for x in (p, q)]
+            results["divergence"] = columns.psum(_jensen_shannon(*rows, given["beta"]))
         else:
             results["divergence"] = _kl(p, q) if self.divergence == "kl" else _kl(q, p)
         if "labels" in given:
@@ -207,45 +185,13 @@ class _Distillation(Op):
                 loss += given[weight] * results[term]
         return {"value": loss} | {name: results[name] for name in extras}
 
-    def reference(self, whole: reference.Whole) -> Any:
-        given, student = whole.given, whole.logits()
-        x = whole.shaped(student, given.get("soft_cap"), given.get("temperature"))
-        log_q = jax.nn.log_softmax(x)
-        log_p = jax.nn.log_softmax(
-            whole.shaped(whole.logits(1), given.get("teacher_soft_cap"), given.get("temperature"))
-        )
-
-        def kl(log_a: jax.Array, log_b: jax.Array) -> jax.Array:
-            a = reference.exp_or_zero(log_a)
-            return jnp.sum(a * jnp.where(a == 0, 0, log_a - log_b), -1)
-
-        extras = reference.row_extras(x)
-        if self.divergence == "jsd":
-            beta = given["beta"]
-            log_p, log_q = (jnp.where(y < -1e4, -1e4, y) for y in (log_p, log_q))
-            log_m = jnp.logaddexp(jnp.log(beta) + log_p, jnp.log1p(-beta) + log_q)
-            extras["divergence"] = beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
-        else:
-            extras["divergence"] = kl(log_p, log_q) if self.divergence == "kl" else kl(log_q, log_p)
-        if "labels" in given:
-            untempered = whole.shaped(student, given.get("soft_cap"), None)
-            extras["cross_entropy"] = -reference.log_probs_at(
-                untempered, given["labels"][..., None]
-            )[..., 0]
-        loss = jnp.zeros_like(extras["divergence"])
-        if "soft_weight" in given:
-            loss += given["soft_weight"] * extras["divergence"]
-        if "hard_weight" in given:
-            loss += given["hard_weight"] * extras["cross_entropy"]
-        return whole.loss(loss, extras)
-
 
 def _kl(p: Softmax, q: Softmax) -> jax.Array:
     """`sum(p * (log p - log q))`. A class with `p = 0` adds nothing, whatever `q` is."""
     # Both normalizers are taken out of the sum, which can then share a pass with theirs.
     a, b = p.shifted, q.shifted
-    differences = a.columns.sum(a.exp * jnp.where(a.exp == 0, 0, a.values - b.values))
-    return differences / p.normalizer.moments.exp + _log_ratio_of_totals(p, q)
+    differences = a.columns.psum((a.exp * jnp.where(a.exp == 0, 0, a.values - b.values)).sum(-1))
+    return differences / p.normalizer.total + _log_ratio_of_totals(p, q)
 
 
 def _log_ratio_of_totals(p: Softmax, q: Softmax) -> jax.Array:
@@ -255,29 +201,40 @@ def _log_ratio_of_totals(p: Softmax, q: Softmax) -> jax.Array:
     close, their difference is summed class by class.
     """
     a, b = p.shifted, q.shifted
-    excess = a.columns.sum(jnp.where(a.values == b.values, 0, b.exp - a.exp))
-    excess = jax.lax.stop_gradient(excess / p.normalizer.moments.exp)
-    plain = q.normalizer.log_total - p.normalizer.log_total
+    excess = a.columns.psum(jnp.where(a.values == b.values, 0, b.exp - a.exp).sum(-1))
+    excess = jax.lax.stop_gradient(excess / p.normalizer.total)
+    plain = jnp.log(q.normalizer.total) - jnp.log(p.normalizer.total)
     return with_derivative_of(jnp.where(jnp.abs(excess) < 0.5, jnp.log1p(excess), plain), plain)
 
 
+class _Row(NamedTuple):
+    """Log-probabilities, as shifted logits and what is to be taken from all of a row's."""
+
+    values: jax.Array
+    log_total: jax.Array
+
+    @property
+    def log_probs(self) -> jax.Array:
+        return self.values - self.log_total[..., None]
+
+
 @jax.custom_jvp
-def _jensen_shannon(log_p: jax.Array, log_q: jax.Array, beta: jax.Array) -> jax.Array:
-    """Each class's term of the divergence."""
-    of_p, of_q = _against_mixture(log_p, log_q, beta)
-    return beta * of_p + (1 - beta) * of_q
+def _jensen_shannon(p: _Row, q: _Row, beta: jax.Array) -> jax.Array:
+    """This shard's share of the divergence."""
+    of_p, of_q = _against_mixture(p.log_probs, q.log_probs, beta)
+    return beta * of_p.sum(-1) + (1 - beta) * of_q.sum(-1)
 
 
 @_jensen_shannon.defjvp
-def _jensen_shannon_jvp(
-    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
-) -> tuple[jax.Array, jax.Array]:
-    """The derivatives through the mixture cancel, which spares half of the arrays."""
-    (log_p, log_q, beta), (d_log_p, d_log_q, d_beta) = primals, tangents
-    of_p, of_q = _against_mixture(log_p, log_q, beta)
-    by_beta = of_p - of_q - jnp.exp(log_p) + jnp.exp(log_q)
-    tangent = beta * of_p * d_log_p + (1 - beta) * of_q * d_log_q + by_beta * d_beta
-    return beta * of_p + (1 - beta) * of_q, tangent
+def _jensen_shannon_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """The derivatives through the mixture cancel, and the gradient needs only the value's sums."""
+    (p, q, beta), (d_p, d_q, d_beta) = primals, tangents
+    of_p, of_q = _against_mixture(p.log_probs, q.log_probs, beta)
+    kl_p, kl_q = of_p.sum(-1), of_q.sum(-1)
+    by_p = (of_p * d_p.values).sum(-1) - kl_p * d_p.log_total
+    by_q = (of_q * d_q.values).sum(-1) - kl_q * d_q.log_total
+    by_beta = kl_p - kl_q + (jnp.exp(q.log_probs) - jnp.exp(p.log_probs)).sum(-1)
+    return beta * kl_p + (1 - beta) * kl_q, beta * by_p + (1 - beta) * by_q + by_beta * d_beta
 
 
 def _against_mixture(

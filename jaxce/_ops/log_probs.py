@@ -1,43 +1,24 @@
 """The log-probabilities of a few classes of each token."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Unpack, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxce._core.checks import (
-    ArrayLike,
-    as_indices,
-)
-from jaxce._logits import reference
-from jaxce._logits.arguments import (
-    IGNORED,
-    Arguments,
-    Kind,
-    nan_if_out_of_range,
-)
-from jaxce._logits.extras import ROW_EXTRAS, Extras
-from jaxce._logits.lazy import LazyLogits
-from jaxce._logits.op import Op, Shortcut, TokenChunk
-from jaxce._logits.options import (
-    ids_option,
-    soft_cap_option,
-    temperature_option,
-)
-from jaxce._logits.results import Results
-from jaxce._logits.run import run
-from jaxce._logits.softmax import Softmax
-from jaxce._logits.sources import RowGradient
-from jaxce._ops.cross_entropy_formula import with_one_exponential
-from jaxce._ops.signatures import (
-    LogProbsOptions,
-    NoExtras,
-    SomeExtras,
-)
-from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName
+from jaxce._core.arrays import nan_unless
+from jaxce._core.checks import ArrayLike, as_indices
+from jaxce._logits import cross_entropy
+from jaxce._logits.call import Call, Kind
+from jaxce._logits.lazy import LazyLogits, check_logits
+from jaxce._logits.options import ids_option, soft_cap_option, temperature_option
+from jaxce._logits.run import ROW_EXTRAS, Execution, Extras, Request, check, run, with_extras
+from jaxce._logits.softmax import IGNORED, OUT_OF_RANGE, Softmax
+from jaxce._logits.sources import LogitArray, RowGradient
+from jaxce._logits.tokens import Op, Results, Tokens
+from jaxce._mesh.placement import AnyMesh, AxisName, BatchAxisName
+from jaxce._ops.signatures import LogProbsOptions, NoExtras, SomeExtras
 
 
 @overload
@@ -82,7 +63,7 @@ def log_probs(
 ) -> Any:
     """`log_softmax(x)` at `K` ids of each token, where `x` is after the cap and the temperature.
 
-    The options that are not listed below are those of `softmax_cross_entropy`.
+    The options that it shares with `softmax_cross_entropy` mean the same here.
 
     Args:
       logits: Scores of shape `[..., V]`, or a `LazyLogits`.
@@ -103,58 +84,50 @@ def log_probs(
       >>> print(jaxce.log_probs(logits, [[3, 0, -100]]).round(3))  # log(0.4), log(0.1), ignored
       [[-0.916... -2.303...  0. ]]
     """
+    checked = check_logits("logits", logits)
     options = [
         ids_option("ids", as_indices("ids", ids), Kind.IDS, ignore_index),
-        soft_cap_option(soft_cap),
+        soft_cap_option(checked, soft_cap),
         temperature_option(temperature),
     ]
-    return run(
-        _LogProbs(),
-        {"logits": logits},
-        options,
-        mask=mask,
-        num_classes=num_classes,
-        extras=extras,
-        chunk_size=chunk_size,
-        implementation=implementation,
-        class_axis_name=class_axis_name,
-        batch_axis_name=batch_axis_name,
-        mesh=mesh,
-    )
+    request = Request(num_classes, mask, extras)
+    how = Execution(chunk_size, implementation, class_axis_name, batch_axis_name, mesh)
+    arguments = check([checked], options, request, how, ROW_EXTRAS)
+    results = run(_LogProbs(), arguments)
+    return with_extras(results["value"], results, arguments)
 
 
 @dataclasses.dataclass(frozen=True)
 class _LogProbs(Op):
-    extras = ROW_EXTRAS
+    """For one id of lazy logits, this is the negated cross-entropy, and takes its gradient."""
 
-    def formula(self, chunk: TokenChunk) -> Results:
-        columns, (logits,), given, _, extras = chunk
-        cap, temperature, ids = given.get("soft_cap"), given.get("temperature"), given["ids"]
-        softmax = Softmax.of(columns, logits, cap, temperature, extras)
+    def formula(self, tokens: Tokens) -> Results:
+        given, ids = tokens.given, tokens.given["ids"]
+        if loss := _as_loss(tokens):
+            return _negated(cross_entropy.formula(loss), ids)
+        cap, temperature = given.get("soft_cap"), given.get("temperature")
+        softmax = Softmax.of(tokens.columns, tokens.logits(), cap, temperature, tokens.extras)
         value = jnp.where(ids == IGNORED, 0, softmax.log_probs_at(ids))
-        return {"value": value} | softmax.extras(extras)
+        return {"value": value} | softmax.extras(tokens.extras)
 
-    def value_shape(self, arguments: Arguments) -> tuple[int, ...]:
-        return arguments.given["ids"].shape[-1:]
+    def with_gradient(self, tokens: Tokens) -> tuple[Results, RowGradient]:
+        if not (loss := _as_loss(tokens)):
+            return super().with_gradient(tokens)
+        (results, (rows, scale)), ids = cross_entropy.with_gradient(loss), tokens.given["ids"]
+        scale = -nan_unless(ids[:, 0] != OUT_OF_RANGE, scale)
+        return _negated(results, ids), RowGradient(rows, scale)
 
-    def shortcut(self, arguments: Arguments) -> Shortcut | None:
-        is_plain = self.value_shape(arguments) == (1,) and "soft_cap" not in arguments.given
-        return _negated_cross_entropy if is_plain else None
-
-    def reference(self, whole: reference.Whole) -> Any:
-        given = whole.given
-        x = whole.shaped(whole.logits(), given.get("soft_cap"), given.get("temperature"))
-        value = whole.placed(reference.log_probs_at(x, given["ids"]))
-        return (value, whole.extras(reference.row_extras(x))) if whole.call.extras else value
+    def results(self, call: Call, given: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+        return {"value": jax.ShapeDtypeStruct(given["ids"].shape[-1:], call.dtype)}
 
 
-def _negated_cross_entropy(
-    chunk: TokenChunk, read: Callable[[], jax.Array], dtype: np.dtype | None
-) -> tuple[Results, RowGradient | None]:
-    labels = chunk.given["ids"][:, 0]
-    chunk = chunk._replace(given={**chunk.given, "labels": labels})
-    results, gradient = with_one_exponential(chunk, read, dtype)
-    value = 0 - nan_if_out_of_range(results["value"], labels)
-    if gradient is not None and gradient.scale is not None:
-        gradient = RowGradient(gradient.rows, -nan_if_out_of_range(gradient.scale, labels))
-    return results | {"value": value[:, None]}, gradient
+def _as_loss(tokens: Tokens) -> Tokens | None:
+    given = dict(tokens.given)
+    ids = given.pop("ids")
+    if ids.shape[-1] != 1 or "soft_cap" in given or isinstance(tokens.sources[0], LogitArray):
+        return None
+    return dataclasses.replace(tokens, given=given | {"labels": ids[:, 0]})
+
+
+def _negated(losses: Results, ids: jax.Array) -> Results:
+    return losses | {"value": 0 - nan_unless(ids != OUT_OF_RANGE, losses["value"][:, None])}

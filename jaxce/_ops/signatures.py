@@ -1,21 +1,24 @@
-"""What the ops' overloads share, so that a type checker knows when `Extras` are returned.
+"""What the ops' signatures share: the types of their options, and the descriptions of those.
 
-Each op has three: for no extras, for a name or a tuple of at least one, and for any other iterable,
-whose length a type checker cannot know.
+The types let a type checker know when `Extras` are returned. Each op has three overloads: for no
+extras, for a name or a tuple of at least one, and for any other iterable, whose length a type
+checker cannot know.
 """
 
-from collections.abc import Mapping
+import inspect
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypedDict
 
 import jax
 from jax import lax
 
 from jaxce._core.checks import ArrayLike
-from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName
+from jaxce._mesh.placement import AnyMesh, AxisName, BatchAxisName
 
 NoExtras: TypeAlias = tuple[()]
 SomeExtras: TypeAlias = str | tuple[str, *tuple[str, ...]]
-TopK: TypeAlias = tuple[jax.Array, jax.Array]
+LogProbsAndIds: TypeAlias = tuple[jax.Array, jax.Array]
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -40,6 +43,12 @@ class MapTokensOptions(_Reducing, total=False):
 class TopKOptions(_CommonOptions, total=False):
     soft_cap: ArrayLike | None
     temperature: ArrayLike
+
+
+class SampleOptions(TopKOptions, total=False):
+    top_k: ArrayLike | None
+    top_p: ArrayLike | None
+    min_p: ArrayLike | None
 
 
 class LogProbsOptions(TopKOptions, total=False):
@@ -75,3 +84,16 @@ class LinearOptions(_CrossEntropyOptions, total=False):
     precision: lax.PrecisionLike
     storage_dtype: jax.typing.DTypeLike | None
     hidden_axis_name: AxisName
+
+
+def describe_shared_options(op: Callable[..., Any], described: Callable[..., Any]) -> None:
+    """Completes the `Args` of the op's docstring from those of another, so each is written once."""
+    if not op.__doc__:  # As under `python -OO`.
+        return
+    text, section = inspect.cleandoc(op.__doc__), re.compile(r"(?<=\nArgs:\n)(?: .*\n)+")
+    entries: dict[str, str] = {}
+    for source in (inspect.getdoc(described) or "", text):
+        found = re.findall(r"^(  \*?(\w+):.*\n(?:    .*\n)*)", section.findall(source)[0], re.M)
+        entries |= {name: entry for entry, name in found}
+    in_order = "".join(entries[name] for name in inspect.signature(op).parameters)
+    op.__doc__ = section.sub(lambda _: in_order, text)

@@ -7,15 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jaxce._core.checks import ArrayLike, accumulator_dtype, as_array, is_floating
-from jaxce._logits.arguments import local_columns
-from jaxce._logits.columns import Columns
-from jaxce._logits.options import fraction
-from jaxce._logits.widths import axis_names, check_classes, class_lengths
-from jaxce._sharding import elementwise_rules
-from jaxce._sharding.launch import launch
-from jaxce._sharding.loss_rules import CLASSES, token_dims
-from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName, Placement, place
+from jaxce._core.arrays import accumulator_dtype, is_floating
+from jaxce._core.checks import ArrayLike, as_array
+from jaxce._logits.call import axis_names, check_classes, class_lengths
+from jaxce._logits.lazy import whole_columns
+from jaxce._logits.options import fraction, local_columns
+from jaxce._mesh import loss_rules
+from jaxce._mesh.loss_rules import CLASSES, token_dims
+from jaxce._mesh.placement import AnyMesh, AxisName, BatchAxisName, Placement, place
 
 
 def label_smooth(
@@ -31,12 +30,14 @@ def label_smooth(
     """`(1 - epsilon) * labels + epsilon * prior`, with classes on any devices.
 
     To smooth class ids, pass `label_smoothing` to a loss instead, which builds no dense array.
-    The options that are not listed below are those of `softmax_cross_entropy`.
+
+    The options that it shares with `softmax_cross_entropy` mean the same here.
 
     Args:
       labels: Floating dense labels of shape `[..., V]`, such as one-hot rows.
       epsilon: The share, in [0, 1], that goes to `prior`. It may be traced.
       prior: A distribution that broadcasts to `labels`. Uniform over `num_classes` by default.
+      num_classes: How many leading columns are real. The rest are padding, and come out as 0.
 
     Returns:
       An array of the labels' shape and dtype, with 0 in the columns past `num_classes`.
@@ -56,7 +57,7 @@ def label_smooth(
     # A prior whose length differs from the labels' is padded or sliced later, so the rule ignores
     # how it is split.
     aligned = prior is None or prior.shape[-1:] in ((), (1,), labels.shape[-1:])
-    rule = elementwise_rules.label_smooth(labels, prior if aligned else None)
+    rule = loss_rules.label_smooth(labels, prior if aligned else None)
     tokens = token_dims(labels.ndim - 1)
     names = axis_names(class_axis_name, batch_axis_name, tokens)
     placement = place(rule, names, mesh, communicates=(), pads=tokens, others=(prior, share))
@@ -68,7 +69,7 @@ def label_smooth(
                 f"prior must have {' or '.join(map(str, sorted(lengths)))} entries on its last "
                 f"axis, one for each class, got shape {prior.shape}."
             )
-        elementwise_rules.label_smooth(
+        loss_rules.label_smooth(
             labels, jax.ShapeDtypeStruct((*prior.shape[:-1], width), prior.dtype)
         )
     return _label_smooth(labels, share, prior, placement, num_classes)
@@ -89,17 +90,8 @@ def _label_smooth(
     if prior.shape[-1] != 1:
         prior = local_columns(prior, placement, width)
     prior_dims = P(*(None if n == 1 else dim for n, dim in zip(prior.shape, dims, strict=True)))
-
-    def smooth(
-        labels: jax.Array, epsilon: jax.Array, prior: jax.Array, offsets: jax.Array
-    ) -> jax.Array:
-        columns = Columns.of_shard(placement, offsets, width, num_classes)
-        return (1 - epsilon) * columns.mask(labels, 0) + epsilon * columns.mask(prior, 0)
-
-    smoothed = launch(placement, smooth, (dims, P(), prior_dims, P(CLASSES)), dims)(
-        placement.pad(jnp.asarray(labels, dtype), dims),
-        jnp.asarray(epsilon, dtype),
-        placement.pad(prior, prior_dims),
-        placement.shard_offsets(CLASSES, width),
-    )
-    return smoothed[tuple(slice(n) for n in labels.shape)].astype(labels.dtype)
+    wide = placement.distribute(jnp.asarray(labels, dtype), dims)
+    prior, share = placement.distribute(prior, prior_dims), jnp.asarray(epsilon, dtype)
+    columns = whole_columns(placement, width, num_classes)
+    smoothed = (1 - share) * columns.mask(wide, 0) + share * columns.mask(prior, 0)
+    return placement.constrain(smoothed.astype(labels.dtype), dims)

@@ -1,40 +1,22 @@
 """The likeliest classes of each token."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Unpack, overload
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxce._core.checks import (
-    ArrayLike,
-    as_int,
-)
-from jaxce._logits import reference
-from jaxce._logits.arguments import (
-    Arguments,
-)
-from jaxce._logits.call import Call
-from jaxce._logits.columns import NO_CLASS
-from jaxce._logits.extras import ROW_EXTRAS, Extras
-from jaxce._logits.lazy import LazyLogits
-from jaxce._logits.op import Op, TokenChunk
-from jaxce._logits.options import (
-    soft_cap_option,
-    temperature_option,
-)
-from jaxce._logits.results import Results
-from jaxce._logits.run import run
-from jaxce._logits.softmax import Softmax
-from jaxce._logits.sources import Source
-from jaxce._logits.widths import exceeds
-from jaxce._ops.signatures import (
-    NoExtras,
-    SomeExtras,
-    TopK,
-    TopKOptions,
-)
-from jaxce._sharding.placement import AnyMesh, AxisName, BatchAxisName
+from jaxce._core.checks import ArrayLike, as_int
+from jaxce._logits.call import Call, exceeds, warn_if_classes_may_be_gathered
+from jaxce._logits.lazy import LazyLogits, check_logits
+from jaxce._logits.options import soft_cap_option, temperature_option
+from jaxce._logits.run import ROW_EXTRAS, Execution, Extras, Request, check, run, with_extras
+from jaxce._logits.softmax import Columns, Softmax
+from jaxce._logits.tokens import Op, Results, Tokens
+from jaxce._mesh.placement import AnyMesh, AxisName, BatchAxisName
+from jaxce._ops.signatures import LogProbsAndIds, NoExtras, SomeExtras, TopKOptions
 
 
 @overload
@@ -44,11 +26,11 @@ def top_k(
     *,
     extras: NoExtras = ...,
     **options: Unpack[TopKOptions],
-) -> TopK: ...
+) -> LogProbsAndIds: ...
 @overload
 def top_k(
     logits: ArrayLike | LazyLogits, k: int, *, extras: SomeExtras, **options: Unpack[TopKOptions]
-) -> tuple[TopK, Extras]: ...
+) -> tuple[LogProbsAndIds, Extras]: ...
 @overload
 def top_k(
     logits: ArrayLike | LazyLogits, k: int, *, extras: Iterable[str], **options: Unpack[TopKOptions]
@@ -71,8 +53,9 @@ def top_k(
     """The `k` largest log-probabilities of each token, in descending order, and their ids.
 
     A tie goes to the lowest id on every mesh, so the first id is the `prediction`. Real classes at
-    `-inf` come last, and padding never appears. The options that are not listed below are those of
-    `softmax_cross_entropy`.
+    `-inf` come last, and padding never appears.
+
+    The options that it shares with `softmax_cross_entropy` mean the same here.
 
     Args:
       logits: Scores of shape `[..., V]`, or a `LazyLogits`.
@@ -90,56 +73,45 @@ def top_k(
       >>> print(ids, f"{jnp.exp(log_probs).sum():.2f}")
       [1 3] 0.70
     """
-    return run(
-        _TopK(as_int("k", k, minimum=1)),
-        {"logits": logits},
-        [soft_cap_option(soft_cap), temperature_option(temperature)],
-        mask=mask,
-        num_classes=num_classes,
-        extras=extras,
-        chunk_size=chunk_size,
-        implementation=implementation,
-        class_axis_name=class_axis_name,
-        batch_axis_name=batch_axis_name,
-        mesh=mesh,
-    )
+    k = as_int("k", k, minimum=1)
+    checked = check_logits("logits", logits)
+    options = [soft_cap_option(checked, soft_cap), temperature_option(temperature)]
+    request = Request(num_classes, mask, extras)
+    how = Execution(chunk_size, implementation, class_axis_name, batch_axis_name, mesh)
+    arguments = check([checked], options, request, how, ROW_EXTRAS)
+    call = arguments.call
+    if exceeds(k, call.num_classes):
+        raise ValueError(
+            f"k is {k}, but there are only {call.num_classes} real classes. Pass at most that."
+        )
+    warn_if_classes_may_be_gathered(call, checked, class_axis_name)
+    results = run(_TopK(k), arguments)
+    return with_extras((results["value"], results["ids"]), results, arguments)
 
 
 @dataclasses.dataclass(frozen=True)
 class _TopK(Op):
     k: int
-    extras = ROW_EXTRAS
-    choices = ("ids",)
-    gathers_unnamed = True
+    saved = ("ids",)
 
-    def check(self, sources: Sequence[Source], arguments: Arguments, call: Call) -> None:
-        if exceeds(self.k, call.num_classes):
-            raise ValueError(
-                f"k is {self.k}, but there are only {call.num_classes} real classes. Pass at most "
-                "that."
-            )
-
-    def formula(self, chunk: TokenChunk) -> Results:
-        columns, (logits,), given, _, extras = chunk
-        cap, temperature, ids = given.get("soft_cap"), given.get("temperature"), given.get("ids")
-        softmax = Softmax.of(columns, logits, cap, temperature, extras)
+    def formula(self, tokens: Tokens) -> Results:
+        cap, temperature = tokens.given.get("soft_cap"), tokens.given.get("temperature")
+        softmax = Softmax.of(tokens.columns, tokens.logits(), cap, temperature, tokens.extras)
+        ids = tokens.saved.get("ids")
         if ids is None:
-            ranked = columns.mask(softmax.shifted.logits, -jnp.inf)
-            ids = softmax.normalizer.or_no_class(columns.top_k(ranked, self.k))
+            ids = softmax.normalizer.or_no_class(self._best(tokens.columns, softmax.shifted.logits))
         value = jnp.where(ids < 0, jnp.nan, softmax.log_probs_at(ids))
-        return {"value": value, "ids": ids} | softmax.extras(extras)
+        return {"value": value, "ids": ids} | softmax.extras(tokens.extras)
 
-    def value_shape(self, arguments: Arguments) -> tuple[int, ...]:
-        return (self.k,)
+    def results(self, call: Call, given: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+        dtypes = {"value": call.dtype, "ids": jnp.int32}
+        return {name: jax.ShapeDtypeStruct((self.k,), dtype) for name, dtype in dtypes.items()}
 
-    def deliver(self, results: Results) -> TopK:
-        return results["value"], results["ids"]
-
-    def reference(self, whole: reference.Whole) -> Any:
-        given = whole.given
-        x = whole.shaped(whole.logits(), given.get("soft_cap"), given.get("temperature"))
-        ids = jnp.argsort(-x, axis=-1, stable=True)[..., : self.k].astype(jnp.int32)
-        value = reference.log_probs_at(x, ids)
-        ids = jnp.where(jnp.isnan(value), NO_CLASS, ids)
-        pair = whole.placed(value), whole.placed(ids)
-        return (pair, whole.extras(reference.row_extras(x))) if whole.call.extras else pair
+    def _best(self, columns: Columns, x: jax.Array) -> jax.Array:
+        """The ids of each whole row's `k` largest entries, descending, the lowest id on a tie."""
+        x = lax.stop_gradient(jnp.where(x == 0, 0, x))  # `lax.top_k` would rank 0.0 above -0.0.
+        if columns.is_whole:
+            return lax.top_k(x, self.k)[1]
+        values, ids = lax.top_k(x, min(self.k, columns.width))
+        values, ids = columns.of_each_shard(values), columns.of_each_shard(columns.first + ids)
+        return jnp.take_along_axis(ids, lax.top_k(values, self.k)[1], -1, mode="promise_in_bounds")

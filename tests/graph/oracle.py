@@ -69,6 +69,11 @@ def edge_softmax(scores, receivers, cotangent, out_size):
     return out, grad
 
 
+def sized(op, **options):
+    """`op` with its `out_size` stated, so that a random graph's far receivers are padding."""
+    return lambda x, *args, **how: op(x, *args, out_size=len(x), **options, **how)
+
+
 def with_gradients(op, count=2):
     """Maps `op`'s arguments and a cotangent to its value and its first `count` gradients."""
 

@@ -1,7 +1,6 @@
 """A prepared graph in place of the index arrays."""
 
 import functools
-import pickle
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ def problem(x_features=(2,), y_features=(1,), edges=24):
     rng = np.random.default_rng(edges)
     x, y, *index = random_graph(rng, x_features, y_features, edges=edges)
     cotangent = np.float32(rng.normal(size=(7, *np.broadcast_shapes(x_features, y_features))))
-    return x, y, index, graph.Adjacency(*index, num_senders=7), cotangent
+    return x, y, index, graph.Adjacency(*index, num_senders=7, num_receivers=7), cotangent
 
 
 @pytest.mark.parametrize(
@@ -99,7 +98,7 @@ def test_a_batch_of_features_on_one_graph_inside_shard_map():
 
 @pytest.mark.parametrize("receivers", [[], [-1, 2**32]], ids=["no edges", "only padding"])
 def test_no_real_edge_gives_zeros(receivers):
-    adjacency = graph.Adjacency(receivers, receivers, num_senders=2)
+    adjacency = graph.Adjacency(receivers, receivers, num_senders=2, num_receivers=2)
     x, y = np.ones((2, 3)), np.ones(len(receivers))
     got = jax.jit(with_gradients(graph.send_ue_recv))(x, y, adjacency, x)
     assert_close(got, (0 * x, 0 * x, 0 * y), 0)
@@ -134,7 +133,7 @@ def test_bad_input():
         graph.send_u_recv(x, halves)
 
 
-def test_a_pickle_loads_under_either_path_of_the_class():
-    saved = pickle.dumps(graph.Adjacency([0, 1], [1, 1], num_senders=2), protocol=2)
-    loaded = pickle.loads(saved.replace(b"_graph.prepared.adjacency", b"_graph.adjacency"))
-    assert graph.send_u_recv(np.float32([1, 2]), loaded).tolist() == [0, 3]
+def test_more_edges_than_int32_counts():
+    ends = np.broadcast_to(np.int32(0), 2**31)  # It takes no memory.
+    with pytest.raises(ValueError, match=r"at most 2\*\*31 - 1 edges, got 2147483648"):
+        graph.Adjacency(ends, ends, num_senders=1)

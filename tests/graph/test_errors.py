@@ -46,7 +46,7 @@ def test_bad_argument(change, error, message):
 
 
 def test_a_junk_sender_on_padding_is_accepted():
-    assert graph.send_u_recv([1.0, 2.0], [1, 99, -7], [0, -1, 2]).tolist() == [2, 0]
+    assert graph.send_u_recv([1.0, 2.0], [1, 99, -7], [0, -1, 2], out_size=2).tolist() == [2, 0]
 
 
 def test_out_size_is_static_and_required_without_node_features():

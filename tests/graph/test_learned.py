@@ -331,7 +331,7 @@ def test_the_backward_pass_keeps_the_ambient_precision():
 def test_only_the_gradients_asked_for_are_computed():
     def products(wrt):
         run = jax.grad(lambda *floats: loss("sum", floats, chunk_size=5), wrt)
-        return str(jax.make_jaxpr(run)(*FLOATS)).count("dot_general")
+        return jax.jit(run).lower(*FLOATS).as_text().count("dot_general")
 
     assert products(0) < products((0, 1))
 

@@ -135,3 +135,16 @@ def test_a_bound_module_is_a_message_function_outside_any_method():
 
     out, variables = jax.jit(nn.init_with_output(op, Edge()))(KEY)
     assert_close(out, X[:2] @ np.asarray(variables["params"]["Dense_0"]["kernel"]))
+
+
+def test_a_layer_may_be_made_in_a_branch():
+    class Gated(nn.Module):
+        @nn.compact
+        def __call__(self, edge, sender, receiver):
+            return nn.cond(True, lambda m: m(sender), lambda m: -m(sender), nn.Dense(2))
+
+    def op(gated):
+        return graph.message_passing(gated, *index(2), sender_nodes=X, out_size=2)
+
+    out, variables = nn.init_with_output(op, Gated())(KEY)
+    assert_close(out, X[:2] @ np.asarray(variables["params"]["Dense_0"]["kernel"]))

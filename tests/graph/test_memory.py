@@ -45,6 +45,16 @@ def test_no_temporary_holds_the_features_of_every_edge(name, y_features, transfo
     assert temporaries(run, *operands(y_features)) < 40 * EDGES
 
 
+def test_a_sum_and_its_gradient_hold_no_copy_of_the_nodes():
+    nodes, index = on_cpu(100_000, 64), on_cpu(EDGES, dtype="int32")
+
+    def step(x, *ends):
+        total, transpose = jax.vjp(lambda x: graph.send_u_recv(x, *ends, out_size=len(x)), x)
+        return total, transpose(total)
+
+    assert temporaries(step, nodes, index, index) < 100_000 * 64  # A copy takes four bytes each.
+
+
 def test_a_scan_of_layers_stores_no_rows_of_the_weights_that_they_share():
     def run(features, *index):
         x, y = features

@@ -13,6 +13,8 @@ from jax.sharding import AbstractMesh, AxisType
 from jaxce import graph, spmd
 from tests.meshes import make_mesh, put
 
+pytestmark = pytest.mark.filterwarnings("ignore:One of the")  # The graph is uneven on purpose.
+
 SENDERS, RECEIVERS, EDGES, REAL = 24, 16, 40, 37
 KINDS = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=lambda k: k.name)
 
@@ -181,7 +183,7 @@ def test_edges_are_regrouped_and_restored_eagerly(kind):
     senders, receivers = np.asarray(part.senders), np.asarray(part.receivers)
     real = receivers >= 0
     assert (receivers // 4 == np.arange(4).repeat(len(real) // 4))[real].all()
-    assert set(receivers[~real]) == {-1} and set(senders) <= set(range(SENDERS))
+    assert set(receivers[~real]) == set(senders[~real]) == {-1}
 
     keys = jax.random.split(jax.random.key(0), EDGES)
     tree = part.arrange({"on host": S, "on device": jnp.asarray(R), "keys": keys})
@@ -288,7 +290,7 @@ def test_errors():
         manual = jax.shard_map(graph.send_u_recv, in_specs=P("model"), out_specs=P("model"))
         for message, call in {
             r"senders must be in \[0, 4\)": lambda: partition(num_senders=4),
-            "Pad the node arrays to 28 rows": lambda: partition(num_senders=25),
+            "pad the node arrays to 28 rows": lambda: partition(num_senders=25),
             "num_receivers is 15": lambda: partition(num_receivers=15),
             "the mesh has only": lambda: partition("nodes"),
             "must name the mesh axes": lambda: partition(None),
@@ -304,7 +306,7 @@ def test_errors():
         }.items():
             with pytest.raises(ValueError, match=message):
                 call()
-        with pytest.raises(TypeError, match="A Partition sorts its edges on the host"):
+        with pytest.raises(TypeError, match="A Partition is built on the host"):
             jax.jit(lambda s: graph.Partition(s, R, num_senders=24, axis_name="model"))(S)
 
 

@@ -1,12 +1,11 @@
 """Values and gradients recorded from `paddle.geometric`.
 
 Compiling all 300 cases in every way takes minutes, so each way gets its own spread of them.
-JAXCE_ALL_RECORDED=1 runs the lot.
+JAXCE_EXHAUSTIVE=1 runs the lot.
 """
 
 import contextlib
 import functools
-import os
 
 import jax
 import numpy as np
@@ -16,11 +15,12 @@ from jaxce import graph
 from tests import recorded
 from tests.graph.oracle import assert_close, with_gradients
 from tests.meshes import make_mesh, put
+from tests.tables import EXHAUSTIVE
 
 WAYS = ("whole", "in chunks", "edges split", "reference")
 CASES = [(op, c) for op in ("send_ue_recv", "send_u_recv", "send_uv") for c in recorded.load(op)]
 # A stride that is prime to the 16 pairs of ops, so that it moves through them.
-STRIDE = 1 if os.environ.get("JAXCE_ALL_RECORDED") else 37
+STRIDE = 1 if EXHAUSTIVE else 37
 
 
 @pytest.mark.usefixtures("x64")

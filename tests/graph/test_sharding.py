@@ -41,7 +41,7 @@ def run_split(mode, op, args, in_specs, out_specs, transform):
 )
 def test_send_ue_recv(mode, reduce_op):
     *args, cotangent = problem()
-    op = functools.partial(graph.send_ue_recv, message_op="mul", reduce_op=reduce_op, chunk_size=2)
+    op = oracle.sized(graph.send_ue_recv, message_op="mul", reduce_op=reduce_op, chunk_size=2)
     got = run_split(
         mode, op, tuple(args), SPECS, P(), lambda f: lambda *a: with_gradients(f)(*a, cotangent)
     )
@@ -50,7 +50,7 @@ def test_send_ue_recv(mode, reduce_op):
 
 def test_grad_inside_shard_map_does_not_grow_with_the_devices():
     def op(*args, **names):
-        return with_gradients(functools.partial(graph.send_ue_recv, **names))(*args)
+        return with_gradients(oracle.sized(graph.send_ue_recv, **names))(*args)
 
     got = run_split("manual", op, problem(), (*SPECS, P()), (P(), P(), EDGES), lambda f: f)
     assert_close(got, oracle.send_ue_recv(*problem(), "add", "sum"))
@@ -60,7 +60,7 @@ def attention(x, y, senders, receivers, **how):
     scores = graph.send_uv(x, x, senders, receivers, message_op="dot", **how)
     weights = graph.edge_softmax(scores / 4 + y, receivers, out_size=len(x), **how)
     return graph.send_ue_recv(
-        x, weights, senders, receivers, message_op="mul", reduce_op="max", **how
+        x, weights, senders, receivers, message_op="mul", reduce_op="max", out_size=len(x), **how
     )
 
 
@@ -99,7 +99,7 @@ def test_a_second_derivative_makes_no_collective_in_a_loop():
 def test_features_stay_split_and_nodes_are_gathered(how):
     mesh, args = make_mesh(), problem()
     specs = (P("data", "model"), P("data"), P("data"), P(), P(None, "model"))
-    op = functools.partial(graph.send_ue_recv, message_op="mul", reduce_op="min", **how)
+    op = oracle.sized(graph.send_ue_recv, message_op="mul", reduce_op="min", **how)
     got = jax.jit(with_gradients(op))(*put(mesh, args, specs))
     assert_close(got, oracle.send_ue_recv(*args, "mul", "min"))
     assert [a.sharding.spec for a in got] == [P(None, "model"), specs[0], P("data", None)]
@@ -107,7 +107,7 @@ def test_features_stay_split_and_nodes_are_gathered(how):
 
 def test_whole_edges_on_a_mesh_that_is_not_the_ambient_one():
     x, *others = problem()
-    op = functools.partial(graph.send_ue_recv, message_op="mul", reduce_op="max", chunk_size=5)
+    op = oracle.sized(graph.send_ue_recv, message_op="mul", reduce_op="max", chunk_size=5)
     got = jax.jit(with_gradients(op))(put(make_mesh(), x, P("data")), *others)
     assert_close(got, oracle.send_ue_recv(x, *others, "mul", "max"))
 
@@ -125,7 +125,7 @@ def test_vmap_over_an_explicit_axis(edges):
     args = problem()
     batch = tuple(np.stack([array, array]) for array in args)
     specs = (P("data"), *[P("data", edges)] * 3, P("data"))
-    op = functools.partial(graph.send_ue_recv, message_op="mul", reduce_op="max", chunk_size=5)
+    op = oracle.sized(graph.send_ue_recv, message_op="mul", reduce_op="max", chunk_size=5)
     with jax.set_mesh(mesh := make_mesh()):
         got = jax.device_get(jax.jit(jax.vmap(with_gradients(op)))(*put(mesh, batch, specs)))
     assert_close([array[1] for array in got], oracle.send_ue_recv(*args, "mul", "max"))
@@ -144,7 +144,7 @@ def test_shards_merge_before_empty_nodes_are_zeroed_and_keep_nan(reduce_op):
 @pytest.mark.parametrize("spec", [P(), P(None, "model")], ids=str)
 def test_no_edges_on_a_mesh(spec):
     x, y, index = np.ones((2, 4)), np.ones((0, 1)), np.zeros(0, int)
-    op = with_gradients(functools.partial(graph.send_ue_recv, reduce_op="min"))
+    op = with_gradients(oracle.sized(graph.send_ue_recv, reduce_op="min"))
     with jax.set_mesh(mesh := make_mesh()):
         got = jax.jit(op)(*put(mesh, (x, y, index, index, x), (spec, *[P("data")] * 3, spec)))
     assert_close(got, (0 * x, 0 * x, y), 0)
@@ -164,7 +164,7 @@ def test_bfloat16_on_a_partly_manual_mesh():
 
 
 def test_a_sum_makes_one_all_reduce_each_way_and_none_in_a_loop():
-    op = with_gradients(functools.partial(graph.send_ue_recv, message_op="mul", chunk_size=2))
+    op = with_gradients(oracle.sized(graph.send_ue_recv, message_op="mul", chunk_size=2))
     compiled = jax.jit(op).lower(*put(make_mesh(), problem(), (*SPECS, P()))).compile()
     found = spmd.collectives(compiled)
     assert {(c.kind, c.in_loop) for c in found} == {("all-reduce", False)}

@@ -13,9 +13,9 @@ from tests.graph import oracle
 from tests.graph.oracle import assert_close, random_graph, with_gradients
 
 OPS = {
-    "mean": functools.partial(graph.send_ue_recv, message_op="div", reduce_op="mean"),
-    "max": functools.partial(graph.send_ue_recv, message_op="mul", reduce_op="max"),
-    "min": functools.partial(graph.send_ue_recv, message_op="div", reduce_op="min", ties="all"),
+    "mean": oracle.sized(graph.send_ue_recv, message_op="div", reduce_op="mean"),
+    "max": oracle.sized(graph.send_ue_recv, message_op="mul", reduce_op="max"),
+    "min": oracle.sized(graph.send_ue_recv, message_op="div", reduce_op="min", ties="all"),
     "dot": lambda x, y, s, r, **how: graph.send_uv(x, x, s, r, message_op="dot", **how),
     "softmax": lambda x, y, s, r, **how: graph.edge_softmax(y, r, out_size=len(x), **how),
 }
@@ -82,8 +82,8 @@ def every_op(x, y, senders, receivers, **how):
     edges, nodes = (senders, receivers), x.shape[0]
     y = y + graph.send_uv(x, x, *edges, message_op="dot", **how)
     y = graph.edge_softmax(y, receivers, out_size=nodes, **how)
-    x = graph.send_ue_recv(x, y, *edges, message_op="mul", reduce_op="mean", **how)
-    x = graph.send_u_recv(x, *edges, reduce_op="max", **how)
+    x = graph.send_ue_recv(x, y, *edges, message_op="mul", reduce_op="mean", out_size=nodes, **how)
+    x = graph.send_u_recv(x, *edges, reduce_op="max", out_size=nodes, **how)
     return (x * graph.segment_reduce(y, receivers, out_size=nodes, **how)).sum()
 
 
@@ -99,7 +99,7 @@ GRAPH = random_graph(np.random.default_rng(0), (2,), (1,))
 
 
 def all_ops(x, y, **how):
-    adjacency = graph.Adjacency(*GRAPH[2:], num_senders=len(x))
+    adjacency = graph.Adjacency(*GRAPH[2:], num_senders=len(x), num_receivers=len(x))
     return every_op(x, y, *GRAPH[2:], **how) + other_ops(x, y, adjacency, **how)
 
 
@@ -124,8 +124,8 @@ def test_a_checkpoint_policy_saves_nothing_from_the_loops():
     """What a loop saved would be stacked, with an axis for the chunks in front of their edges."""
     policy = jax.checkpoint_policies.everything_saveable
     saving = jax.checkpoint(functools.partial(all_ops, chunk_size=5), policy=policy)
-    program = str(jax.make_jaxpr(jax.grad(saving, (0, 1)))(*GRAPH[:2]))
-    assert "length=5" in program and "[5,5" not in program
+    program = jax.jit(jax.grad(saving, (0, 1))).lower(*GRAPH[:2]).as_text()
+    assert "stablehlo.while" in program and "<5x5" not in program
 
 
 def test_the_only_product_has_full_precision_whatever_the_ambient_one():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxce import graph
-from jaxce._graph.fixed import messages
+from jaxce._graph import fixed
 from tests.graph import oracle
 from tests.graph.oracle import assert_close, random_graph, with_gradients
 
@@ -34,7 +34,7 @@ def test_send_ue_recv_matches_a_loop(seed):
     if seed % 5 == 0:  # Once for each message op and each reducer.
         ways.append({"implementation": "reference"})
     for how in ways:
-        op = functools.partial(graph.send_ue_recv, **options, **how)
+        op = oracle.sized(graph.send_ue_recv, **options, **how)
         assert_close(jax.jit(with_gradients(op))(*args, cotangent), want)
 
 
@@ -98,12 +98,14 @@ def test_winners_keep_their_gradient_when_each_pass_rounds_differently(
     ties, chunk_size, monkeypatch
 ):
     traces = itertools.count()
-    monkeypatch.setitem(messages._OPS, "div", lambda x, y: x / y * (1 + next(traces) * 2.0**-23))
+    monkeypatch.setitem(
+        fixed._MESSAGE_OPS, "div", lambda x, y: x / y * (1 + next(traces) * 2.0**-23)
+    )
     rng = np.random.default_rng(0)
     # No other test has these shapes, so none shares the traces that are cached here.
     args = (*random_graph(rng, (11,), (1,), edges=29), np.float32(rng.normal(size=(7, 11))))
     options = {"message_op": "div", "reduce_op": "min", "ties": ties}
-    op = functools.partial(graph.send_ue_recv, **options, chunk_size=chunk_size)
+    op = oracle.sized(graph.send_ue_recv, **options, chunk_size=chunk_size)
     assert_close(jax.jit(with_gradients(op))(*args), oracle.send_ue_recv(*args, **options))
     assert next(traces) > 2
 

@@ -112,6 +112,21 @@ def assert_close(actual, expected):
     )
 
 
+def test_a_head_with_a_cap_applies_it_everywhere_unless_a_call_overrides_it(Head):
+    head, logits = (
+        Head(use_bias=True, pad_to_multiple_of=4, soft_cap=2.0),
+        dense_logits(PARAMS, HIDDEN),
+    )
+    assert head.init().keys() == PARAMS.keys()
+    overrides = [({}, 2 * np.tanh(logits / 2)), ({"soft_cap": 1.0}, np.tanh(logits))]
+    for options, want in [*overrides, ({"soft_cap": None}, logits)]:
+        loss = head.apply(PARAMS, HIDDEN, LABELS, reduction="mean", **options)
+        formed = head.apply(PARAMS, HIDDEN, method="logits", **options)
+        assert_close((loss, formed[..., :CLASSES]), (optax_mean(want), want))
+    lazy = head.apply(PARAMS, HIDDEN, method="lazy_logits")
+    assert_close(lazy.materialize()[..., :CLASSES], overrides[0][1])
+
+
 @pytest.mark.parametrize(("Head", "fsdp"), [with_nnx(None), (Linen, "data")])
 @pytest.mark.parametrize("mode", MODES)
 def test_loss_gradients_and_logits_in_every_mode(mode, Head, fsdp):

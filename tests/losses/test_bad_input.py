@@ -40,7 +40,7 @@ SHARED = [
     ({"class_axis_name": "model"}, "there is no mesh"),
     ({"class_axis_name": "tensor", "mesh": AUTO}, r"'tensor', but the mesh has only \('data'"),
     ({"class_axis_name": 1, "mesh": AUTO}, "must be a mesh axis name"),
-    ({"class_axis_name": "data", "batch_axis_name": "data", "mesh": AUTO}, "both name"),
+    ({"class_axis_name": "data", "batch_axis_name": "data", "mesh": make_mesh()}, "both name"),
     ({"batch_axis_name": P(None, None, "data"), "mesh": AUTO}, "splits 3 axes"),
     (
         {"class_axis_name": "model", "mesh": make_mesh((1, 3), AxisType.Auto)},

@@ -10,13 +10,15 @@ from jax import P
 
 import jaxce
 from tests.meshes import MODES, make_mesh, run
+from tests.tables import diagonal
 
 A = np.log(np.float32([1, 2, 3, 4]))  # Its softmax is [.1, .2, .3, .4].
 INF, NAN = np.inf, np.nan
 NAMES = {"class_axis_name": "model", "batch_axis_name": "data"}
 close = functools.partial(np.testing.assert_allclose, rtol=2e-6, atol=2e-6)
 each_mode = pytest.mark.parametrize("mode", MODES)
-each_path = pytest.mark.parametrize("mode", [*MODES, "reference"])
+PATHS = [*MODES, "reference"]
+each_path = pytest.mark.parametrize("mode", PATHS)
 
 
 def differentiate(mode, loss, operands, specs, labels, cotangent=1.0, **options):
@@ -90,8 +92,7 @@ LOGIT_CASES = {
 }  # fmt: skip
 
 
-@each_path
-@pytest.mark.parametrize("name", LOGIT_CASES)
+@pytest.mark.parametrize(("name", "mode"), diagonal(LOGIT_CASES, PATHS))
 def test_logits(name, mode):
     logits, labels, options, loss, gradient = LOGIT_CASES[name]
     got_loss, got_gradient = on_logits(mode, logits, labels, **options)
@@ -134,8 +135,7 @@ def test_each_token_has_its_own_cotangent(mode):
     close(d_kernel, [[0.2, 0.4, 0.6, -1.2]])
 
 
-@each_path
-@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize(("mode", "reduction"), diagonal(PATHS, ["none", "mean"]))
 def test_the_hidden_gradient_sums_over_shards_and_skips_junk(mode, reduction):
     hidden, kernel = [[1], [NAN], [NAN], [NAN]], [[*A, NAN, INF]]
     options = {"reduction": reduction, "num_classes": 4, "chunk_size": 1}

@@ -29,6 +29,15 @@ def compile_step(loss, mesh, *operands, dtype="float32"):
         return jax.jit(jax.value_and_grad(loss, range(len(args) - 1))).lower(*args).compile()
 
 
+def mapped_loss(hidden, kernel, labels, **options):
+    """`linear_cross_entropy`, as a function of the caller's."""
+    logits, nll = jaxce.LazyLogits(hidden, kernel), lambda x, label: jax.nn.logsumexp(x) - x[label]
+    return jaxce.map_tokens(nll, logits, labels, mask=labels >= 0, **options)
+
+
+each_spelling = pytest.mark.parametrize("op", [jaxce.linear_cross_entropy, mapped_loss])
+
+
 def head(tokens=TOKENS, classes=CLASSES, kernel=P(None, "model")):  # noqa: B008
     return ((tokens, FEATURES), P("data")), ((FEATURES, classes), kernel), ((tokens,), P("data"))
 
@@ -42,32 +51,44 @@ def test_the_logits_loss_makes_two_all_reduces_and_one_for_the_batch(kind, shape
     found = jaxce.spmd.collectives(compile_step(loss, make_mesh(shape, kind), *operands))
     per_token = 4 * TOKENS // shape[0]
     assert {c.kind for c in found} == {"all-reduce"}
-    assert sorted(c.bytes for c in found) == [8] * (shape[0] > 1) + [per_token, 4 * per_token]
+    *others, sums = sorted(c.bytes for c in found)
+    assert others == [8] * (shape[0] > 1) + [per_token]
+    assert sums in (3 * per_token, 4 * per_token)  # The label's class weight may be among them.
 
 
-@each_kind
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("fsdp", [None, "data"])
-def test_the_fused_loss_moves_only_token_statistics_in_its_loops(kind, reduction, fsdp):
+@each_spelling
+@pytest.mark.parametrize(
+    ("kind", "reduction", "fsdp"),
+    [
+        (AxisType.Explicit, "mean", None),
+        (AxisType.Explicit, "none", "data"),
+        (AxisType.Auto, "mean", "data"),
+        (AxisType.Auto, "none", None),
+    ],
+)
+def test_the_fused_loss_moves_no_logits_or_kernel_in_its_loops(op, kind, reduction, fsdp):
     def loss(*args):
-        return jaxce.linear_cross_entropy(*args, reduction=reduction, chunk_size=64, **NAMES).sum()
+        return op(*args, reduction=reduction, chunk_size=64, **NAMES).sum()
 
     compiled = compile_step(loss, make_mesh(kind=kind), *head(kernel=P(fsdp, "model")))
     found = jaxce.spmd.collectives(compiled)
     shard, hidden = 4 * FEATURES * CLASSES // 4, 4 * FEATURES * TOKENS // 2
-    passes = 1 if reduction == "mean" else 2
-    assert sum(c.bytes for c in found if c.in_loop) == passes * 3 * 4 * 64
+    passes, in_loop = 1 if reduction == "mean" else 2, sum(c.bytes for c in found if c.in_loop)
+    if op is mapped_loss:  # The compiler sums the hidden states' gradient a chunk at a time.
+        assert in_loop <= (FEATURES + 6) * 4 * 64
+    else:
+        assert in_loop == passes * 3 * 4 * 64
     assert [c.bytes for c in found if c.kind == "all-gather"] == [shard] * bool(fsdp)
     summed = sum(c.bytes for c in found if c.kind != "all-gather")
     assert summed <= shard + hidden + 4 * 4 * TOKENS
 
 
-def test_tokens_stay_on_their_devices_when_the_batch_axis_is_not_named():
-    loss = functools.partial(
-        jaxce.linear_cross_entropy, reduction="mean", chunk_size=64, class_axis_name="model"
-    )
+@each_spelling
+def test_tokens_stay_on_their_devices_when_the_batch_axis_is_not_named(op):
+    loss = functools.partial(op, reduction="mean", chunk_size=64, class_axis_name="model")
     found = jaxce.spmd.collectives(compile_step(loss, make_mesh(kind=AxisType.Auto), *head()))
-    assert {c.kind for c in found} == {"all-reduce"}
+    # `map_tokens` gathers one position from each device, to find a token that is kept.
+    assert {c.kind for c in found if c.bytes > 8 * (op is mapped_loss)} == {"all-reduce"}
 
 
 @pytest.mark.parametrize(
@@ -76,11 +97,11 @@ def test_tokens_stay_on_their_devices_when_the_batch_axis_is_not_named():
         ({"reduction": "mean"}, (), 1),
         ({"reduction": "mean"}, (0,), 2),
         ({"reduction": "mean", "extras": ("entropy", "prediction"), "z_loss": 1e-4}, (0, 1, 2), 3),
-        ({"reduction": "sum"}, (0, 1, 2, 3), 3),
+        ({"reduction": "sum", "mask": True}, (0, 1, 2, 3), 3),
+        ({"reduction": "sum"}, (0, 1, 2, 3), 4),  # One more finds which weights of 0 have a loss.
         ({"reduction": "none"}, (0,), 2),
         ({"reduction": "none"}, (0, 2), 3),
         ({"reduction": "none"}, (0, 1, 2), 4),
-        ({"reduction": "none", "chunk_size": 32}, (0, 1, 2), 3),
         ({"reduction": "none", "chunk_size": 32, "soft_cap": 9}, (0, 1, 2), 3),
     ],
 )

@@ -20,6 +20,9 @@ OPS = {
     "map_tokens": lambda x, labels, **options: jaxce.map_tokens(
         lambda row, label: jax.nn.log_softmax(row)[label], x, labels, mask=labels >= 0, **options
     ),
+    "sample": lambda x, labels, **options: jaxce.sample(jax.random.key(0), x, top_p=0.9, **options)[
+        0
+    ],
     "top_k": lambda x, labels, **options: jaxce.top_k(x, 3, **options)[0],
 }
 

@@ -275,16 +275,12 @@ def test_a_checkpoint_that_saves_products_does_not_save_the_logits(op):
     assert mib(saving, *shapes(8192)) <= 1.25 * mib(loss, *shapes(8192))
 
 
-def test_vmap_warns_of_a_large_gradient_for_each_example():
-    def trace(examples, argnums):
+def test_under_vmap_the_examples_share_one_gradient_of_the_kernel():
+    def memory(examples):
         each = jax.vmap(lazily(cross_entropy), (0, None, 0))
-        jax.eval_shape(jax.grad(lambda *a: each(*a).sum(), argnums), *shapes(examples, 4))
+        return mib(lambda *arrays: each(*arrays).sum(), *shapes(examples, 4))
 
-    with pytest.warns(UserWarning, match="Under vmap, each of the 32 examples .* 1,024 MiB"):
-        trace(32, (0, 1))
-    with warnings.catch_warnings(action="error"):
-        trace(32, 0)
-        trace(2, (0, 1))
+    assert memory(32) < memory(2) + 128  # A gradient for each would take 960 MiB more.
 
 
 def test_a_frozen_tied_table_is_copied_once_at_most():

@@ -9,17 +9,14 @@ import numpy as np
 import optax
 import pytest
 from jax import P, lax
-from jax.nn import log_softmax, softmax
-from jax.sharding import AxisType
+from jax.nn import log_softmax
 
 import jaxce
-from jaxce._logits import projection, transpose
+from jaxce._logits import sources
 from tests.meshes import make_mesh, put, run
 
 NAMES = {"class_axis_name": "model", "batch_axis_name": "data", "hidden_axis_name": "data"}
 FEATURES = 16
-# Tokens and classes. A kernel is gathered if the tokens are many, or if the classes do not divide.
-SIZES = {"traded": (8, 64), "gathered": (80, 16), "gathered, one chunk": (8, 18)}
 SPECS = P("data"), P("data", "model"), P("model"), P(), P(None, "model"), P("data")
 close = functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-5)
 
@@ -38,36 +35,6 @@ def picked(x, labels):
     return (labels >= 0) * jnp.take_along_axis(x, labels.clip(0)[:, None], 1)[:, 0]
 
 
-def halved(logits):
-    return jax.tree.map(lambda x: x / 2, logits)
-
-
-OPS = {  # Ours on lazy logits, and the same on the dense logits that `form` makes of the operands.
-    "mean": (
-        lambda x, y, **o: jaxce.softmax_cross_entropy(x, y, reduction="mean", **o),
-        lambda form, y: -picked(log_softmax(form(1)), y).sum() / (y >= 0).sum(),
-    ),
-    "class weights": (
-        lambda x, y, **o: jaxce.softmax_cross_entropy(
-            x, y, class_weights=np.arange(x.num_classes, dtype="f") / 64, **o
-        ),
-        lambda form, y: -y / 64 * picked(log_softmax(form(1)), y),
-    ),
-    "log_probs": (
-        lambda x, y, **o: jaxce.log_probs(x, y[:, None], **o)[:, 0],
-        lambda form, y: picked(log_softmax(form(1)), y),
-    ),
-    "top_k": (
-        lambda x, y, **o: sum(jaxce.top_k(x, 3, **o)).sum(1),
-        lambda form, y: sum(lax.top_k(log_softmax(form(1)), 3)).sum(1),
-    ),
-    "kl": (
-        lambda x, y, **o: jaxce.distillation_loss(x, halved(x), **o),
-        lambda form, y: optax.kl_divergence(log_softmax(form(1)), softmax(form(0.5))),
-    ),
-}
-
-
 def with_gradients(function):
     def objective(*operands):
         value = function(*operands)
@@ -76,69 +43,28 @@ def with_gradients(function):
     return jax.jit(jax.grad(objective, range(5), has_aux=True))
 
 
-def ours(op, classes, chunk_size):
-    def call(hidden, kernel, bias, a, b, labels, **names):
-        fields = {"low_rank": (a, b), "num_classes": classes - 1}
-        logits = jaxce.LazyLogits(hidden, kernel, bias, **fields, **names)
-        return OPS[op][0](logits, labels, chunk_size=chunk_size)
-
-    return call
-
-
-def plain(op):
-    def call(hidden, kernel, bias, a, b, labels):
-        def form(s):
-            return (
-                s**2 * hidden @ kernel[:, :-1] + s**3 * hidden @ a @ b[:, :-1] + s * bias[None, :-1]
-            )
-
-        return OPS[op][1](form, labels)
-
-    return call
-
-
-@pytest.mark.parametrize(
-    ("op", "size", "mode", "shape"),
-    [
-        ("mean", "traded", "explicit", (4, 2)),
-        ("mean", "traded", "manual", (4, 2)),
-        ("mean", "traded", "nested", (4, 2)),
-        ("class weights", "traded", "auto", (8, 1)),
-        ("class weights", "traded", "manual", (4, 2)),
-        ("log_probs", "traded", "explicit", (8, 1)),
-        ("top_k", "traded", "auto", (4, 2)),
-        ("top_k", "traded", "manual", (8, 1)),
-        ("kl", "traded", "explicit", (4, 2)),
-        ("kl", "traded", "manual", (4, 2)),
-        ("mean", "gathered", "auto", (4, 2)),
-        ("log_probs", "gathered", "manual", (4, 2)),
-        ("mean", "gathered, one chunk", "explicit", (4, 2)),
-        ("mean", "gathered, one chunk", "manual", (8, 1)),
-        ("kl", "gathered, one chunk", "auto", (8, 1)),
-    ],
-)
-def test_fsdp_gives_the_values_and_gradients_of_one_device(op, size, mode, shape):
-    operands, chunk_size = arrays(*SIZES[size]), None if "one chunk" in size else 3
-    call = ours(op, SIZES[size][1], chunk_size)
-    out = P() if op == "mean" else P("data")
-    found = run(mode, call, operands, SPECS, out, NAMES, transform=with_gradients, shape=shape)
-    jax.tree.map(close, found, with_gradients(plain(op))(*operands))
-
-
 @pytest.mark.usefixtures("accelerator_code")
 @pytest.mark.parametrize("mode", ["auto", "manual", "nested"])
 def test_a_guessed_shift_that_overflows_on_one_device(mode):
-    hidden, kernel, bias, a, b, labels = arrays(*SIZES["gathered"])
+    hidden, kernel, bias, a, b, labels = arrays(80, 16)
     bias[labels[1]], labels[2:] = -500, np.where(labels[2:] == labels[1], -100, labels[2:])
     operands = hidden, kernel, bias, a, b, labels
-    call = ours("log_probs", len(bias), 16)
+
+    def call(hidden, kernel, bias, a, b, labels, **names):
+        logits = jaxce.LazyLogits(hidden, kernel, bias, low_rank=(a, b), num_classes=15, **names)
+        return jaxce.log_probs(logits, labels[:, None], chunk_size=16)[:, 0]
+
+    def plain(hidden, kernel, bias, a, b, labels):
+        logits = hidden @ (kernel[:, :-1] + a @ b[:, :-1]) + bias[None, :-1]
+        return picked(log_softmax(logits), labels)
+
     found = run(mode, call, operands, SPECS, P("data"), NAMES, transform=with_gradients)
-    jax.tree.map(close, found, with_gradients(plain("log_probs"))(*operands))
+    jax.tree.map(close, found, with_gradients(plain)(*operands))
 
 
 @pytest.mark.parametrize("mode", ["explicit", "manual"])
 def test_second_derivatives_of_a_tied_table_under_fsdp(mode):
-    hidden, kernel, *_, labels = arrays(*SIZES["traded"])
+    hidden, kernel, *_, labels = arrays(8, 64)
     operands, specs = (np.nan_to_num(kernel.T), hidden, labels), (P("model", "data"), *SPECS[::5])
 
     def loss(table, hidden, labels, **names):
@@ -151,60 +77,12 @@ def test_second_derivatives_of_a_tied_table_under_fsdp(mode):
     close(found, second(lambda t, h, y: -picked(log_softmax(h @ t.T), y).sum())(*operands))
 
 
-def compiled_step(kind, tokens, features, classes, **options):
-    mesh = make_mesh((8, 1), kind)
-    operands = [
-        jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, P("data")))
-        for shape, dtype in [
-            ((tokens, features), "f"),
-            ((features, classes), "f"),
-            ((tokens,), "i"),
-        ]
-    ]
-    loss = functools.partial(jaxce.linear_cross_entropy, reduction="mean", **NAMES, **options)
-    with jax.set_mesh(mesh):
-        return jax.jit(jax.grad(loss, (0, 1))).lower(*operands).compile()
-
-
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
-def test_with_few_tokens_no_device_holds_or_receives_the_kernel(kind):
-    compiled, kernel_bytes = compiled_step(kind, 64, 256, 8192), 4 * 256 * 8192
-    assert compiled.memory_analysis().temp_size_in_bytes < kernel_bytes / 2
-    assert sum(c.bytes for c in jaxce.spmd.collectives(compiled)) < kernel_bytes / 2
-    for gradient, operand in zip(
-        compiled.output_shardings, compiled.input_shardings[0], strict=False
-    ):
-        assert gradient.is_equivalent_to(operand, 2)
-
-
 def test_results_come_back_split_as_the_tokens_are():
-    hidden, kernel, *_, labels = arrays(*SIZES["traded"])
+    hidden, kernel, *_, labels = arrays(8, 64)
     with jax.set_mesh(mesh := make_mesh((4, 2))):
         operands = put(mesh, (hidden, kernel, labels), (*SPECS[:2], P("data")))
         loss, extras = jaxce.linear_cross_entropy(*operands, extras="entropy")
     assert loss.sharding.spec == extras.entropy.sharding.spec == P("data")
-
-
-@pytest.mark.parametrize("classes", [64, 18])
-@pytest.mark.parametrize(("storage", "back"), [(None, "f32"), ("bfloat16", "bf16")])
-def test_a_float32_shard_travels_in_bfloat16(classes, storage, back):
-    """Its gradient comes back in float32, unless the storage allows less."""
-    hidden, kernel, *_, labels = arrays(8, classes)
-    options = {"dtype": "bfloat16", "storage_dtype": storage, "reduction": "sum"}
-    loss = functools.partial(jaxce.linear_cross_entropy, **options, **NAMES)
-    specs = *SPECS[:2], P("data")
-    mapped = jax.shard_map(loss, mesh=make_mesh((4, 2)), in_specs=specs, out_specs=P())
-    step = jax.jit(jax.grad(mapped, 1)).trace(
-        *put(make_mesh((4, 2)), (hidden, kernel, labels), specs)
-    )
-    text = step.lower(lowering_platforms=("tpu",)).as_text()
-    forth, last = ("all_to_all",) * 2 if classes == 64 else ("all_gather", "reduce_scatter")
-
-    def wires(kind):
-        return re.findall(rf'"stablehlo\.{kind}".*?-> tensor<[\dx]*(\w+)>', text, re.S)
-
-    # The text also has a wider twin of the first, which only derivatives use.
-    assert "bf16" in wires(forth)[:2] and wires(last)[-1] == back
 
 
 @pytest.mark.parametrize(
@@ -253,7 +131,7 @@ def test_the_error_of_stored_gradients(chunks, spread, is_large, monkeypatch):
     """It is within twice that of plain bfloat16 code, or with a large kernel 0.55%."""
     rng, tokens, classes = np.random.default_rng(0), 1024, 2048 + is_large  # So it is traced anew.
     if is_large:
-        monkeypatch.setattr(projection, "_NARROW_SUM_ENTRIES", 1)
+        monkeypatch.setattr(sources, "_NARROW_SUM_ENTRIES", 1)
     hidden = jnp.bfloat16(rng.standard_normal((tokens, 64)))
     kernel = jnp.bfloat16(rng.standard_normal((64, classes)) * spread / 8)
     labels = rng.integers(classes, size=tokens)
@@ -299,15 +177,15 @@ def test_a_frozen_head_takes_two_products_for_any_cotangent(name):
 
 
 @pytest.mark.parametrize(("ignore_index", "skips"), [(-100, True), (None, False)])
-def test_the_loop_sorts_and_branches_only_if_a_token_can_be_ignored(ignore_index, skips):
+def test_the_loop_sorts_only_if_a_token_can_be_ignored(ignore_index, skips):
     options = {"ignore_index": ignore_index, "z_loss": 0.1, "chunk_size": 3}
     loss = jax.jit(functools.partial(jaxce.linear_cross_entropy, **options))
     text = loss.lower(np.ones((8, 2)), np.ones((2, 4)), np.arange(8) % 4).compile().as_text()
-    assert (" sort(" in text, " conditional(" in text) == (skips, skips)
+    assert (" sort(" in text) == skips
 
 
 def test_a_cpu_with_a_matrix_unit_multiplies_in_bfloat16(monkeypatch):
-    monkeypatch.setattr(transpose, "cpu_has_matrix_unit", lambda: True)
+    monkeypatch.setattr(sources, "cpu_has_matrix_unit", lambda: True)
     loss = functools.partial(jaxce.linear_cross_entropy, reduction="mean")
     shapes = [((1031, 768), "bfloat16"), ((768, 50_304), "bfloat16"), ((1031,), "int32")]
     step = jax.jit(jax.grad(loss, (0, 1)))

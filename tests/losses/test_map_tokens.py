@@ -236,9 +236,8 @@ def test_control_flow_and_numpy_constants(mode):
     def transform(f):
         return jax.jit(jax.value_and_grad(lambda x: jnp.sin(f(x)).sum()))
 
-    with pytest.warns(UserWarning, match="zeros_like"):
-        specs = (P("data", None, "model"),)
-        found = run(mode, op, (logits,), specs, P("data"), NAMES, transform=transform)
+    specs = (P("data", None, "model"),)
+    found = run(mode, op, (logits,), specs, P("data"), NAMES, transform=transform)
     jax.tree.map(close, found, transform(jax.vmap(jax.vmap(function)))(logits))
 
 

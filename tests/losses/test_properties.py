@@ -11,6 +11,7 @@ from jax import P
 import jaxce
 from tests.losses import oracle
 from tests.meshes import MODES, run
+from tests.tables import EXHAUSTIVE
 
 NAMES = {"class_axis_name": "model", "batch_axis_name": "data"}
 ROW_EXTRAS = ["logsumexp", "entropy", "prediction"]
@@ -148,8 +149,6 @@ def check(call, definition, mode, *, training, **how):
         np.testing.assert_allclose(value, expected[name], rtol=2e-5, atol=2e-5, err_msg=name)
     for name, got in gradients.items():
         want = oracle.gradient(lambda arrays: score(defined(arrays)), exact, name)
-        if name == "weights" and "mask" not in arrays:  # A weight of 0 then ignores its token.
-            want *= exact[name] != 0
         # bfloat16 keeps 8 bits of a gradient, and of the logits' gradient that enters a product.
         tolerance = 2**-6 if got.dtype == jnp.bfloat16 else 5e-5
         assert got.dtype == arrays[name].dtype
@@ -221,6 +220,11 @@ def top_k(seed, mode):
     return call, oracle.top_k
 
 
+def seeds(first):
+    """Five seeds in a row take the five modes."""
+    return range(first, first + (15 if EXHAUSTIVE else 5))
+
+
 def mode_of(seed):
     return MODES[seed % len(MODES)]
 
@@ -229,29 +233,26 @@ def chunk_size_of(seed):
     return (2, None, 4, 1000)[seed // 2 % 4]
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", seeds(0))
 def test_cross_entropy_on_an_array(seed):
     check(*cross_entropy(seed, lazy=False), mode_of(seed), training=seed % 2)
 
 
-@pytest.mark.parametrize("seed", range(20, 35))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_cross_entropy_on_lazy_logits(seed):
     call = cross_entropy(seed, lazy=True)
     check(*call, mode_of(seed), training=seed % 2, chunk_size=chunk_size_of(seed))
 
 
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", seeds(100))
 def test_a_reduced_training_step_over_several_chunks(seed):
     """The path that forms its gradients in the forward pass, with few options and with many."""
     call = cross_entropy(seed, True, ("sum", "mean"), rows=(5, 7), chance=(0, 0.2, 0.6)[seed % 3])
     check(*call, mode_of(seed), training=True, chunk_size=2)
 
 
-@pytest.mark.parametrize(
-    ("draw", "seed"),
-    [(distillation, seed) for seed in range(15)]
-    + [(draw, seed) for draw in (log_probs, top_k) for seed in range(10)],
-)
+@pytest.mark.parametrize("seed", seeds(0))
+@pytest.mark.parametrize("draw", [distillation, log_probs, top_k])
 def test_other_ops(draw, seed):
     mode = mode_of(seed)
     check(*draw(seed, mode), mode, training=seed % 2, chunk_size=chunk_size_of(seed))

@@ -10,16 +10,16 @@ from jax import P
 import jaxce
 from tests import recorded
 from tests.meshes import make_mesh
+from tests.tables import diagonal
 
-pytestmark = [
-    pytest.mark.usefixtures("x64"),
-    pytest.mark.parametrize("split", [False, True], ids=["whole", "split"]),
-]
+pytestmark = pytest.mark.usefixtures("x64")
 close = functools.partial(np.testing.assert_allclose, rtol=1e-9, atol=1e-10)
 
 
 def each_case(name):
-    return pytest.mark.parametrize("case", recorded.load(name), ids=lambda case: case["name"])
+    table = diagonal(recorded.load(name), [True, False])
+    names = [f"{case['name']}-{'split' if split else 'whole'}" for case, split in table]
+    return pytest.mark.parametrize(("case", "split"), table, ids=names)
 
 
 def evaluate(op, scores, cotangent, split, axis=-1):

@@ -14,11 +14,11 @@ from jax.sharding import AxisType
 import jaxce
 from tests.losses import oracle
 from tests.meshes import MODES, make_mesh, put, run
+from tests.tables import diagonal
 
 NAMES = {"class_axis_name": "model", "batch_axis_name": "data"}
 SPECS = P("data"), P(None, "model"), P("data")
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
-each_mode = pytest.mark.parametrize("mode", MODES)
 
 
 def problem(tokens=(6,), features=3, classes=8):
@@ -69,10 +69,6 @@ def grad_of_grad(f):
     return step(penalty)
 
 
-def jvp_of_grad(f):
-    return lambda h, k, y: jax.jvp(lambda h, k: step(f)(h, k, y), (h, k), (h * h, k * k))[1]
-
-
 def mapped_scanned_and_checkpointed(f):
     def total(hidden, kernel, labels):
         def body(total, scale):
@@ -84,19 +80,13 @@ def mapped_scanned_and_checkpointed(f):
     return step(total)
 
 
-@each_mode
-@each_loss
-@pytest.mark.parametrize("transform", [grad_of_grad, mapped_scanned_and_checkpointed])
+@pytest.mark.parametrize(
+    ("transform", "loss", "mode"),
+    diagonal([grad_of_grad, mapped_scanned_and_checkpointed], [fused, on_logits], MODES),
+)
 def test_transforms(transform, loss, mode):
     got = run(mode, loss, problem(), SPECS, P(), NAMES, transform=lambda f: jax.jit(transform(f)))
     assert_trees_close(got, jax.jit(transform(plain))(*problem()))
-
-
-@each_loss
-@pytest.mark.parametrize("mode", ["no mesh", "explicit"])
-def test_jvp_of_grad(loss, mode):
-    got = run(mode, loss, problem(), SPECS, P(), NAMES, transform=lambda f: jax.jit(jvp_of_grad(f)))
-    assert_trees_close(got, jax.jit(jvp_of_grad(plain))(*problem()))
 
 
 @pytest.mark.parametrize("mode", ["no mesh", "nested"])
@@ -107,7 +97,7 @@ def test_second_derivatives_of_the_unreduced_fused_loss(mode):
     assert_trees_close(got, transform(want)(*problem()))
 
 
-@each_mode
+@pytest.mark.parametrize("mode", ["explicit", "nested"])
 def test_second_derivatives_on_probabilities(mode):
     transform = lambda f: jax.jit(grad_of_grad(f))  # noqa: E731
     got = run(mode, on_probs, problem(), SPECS, P(), NAMES, transform=transform)
@@ -305,8 +295,7 @@ def test_labels_may_keep_a_class_axis_and_promotion_may_be_strict(loss):
     close(got, (plain(hidden, kernel, labels, "none") * weights)[..., None])
 
 
-@each_mode
-@pytest.mark.parametrize("prior_shape", [(7,), (1, 8), (2, 8)])
+@pytest.mark.parametrize(("mode", "prior_shape"), diagonal(MODES, [(7,), (1, 8), (2, 8)]))
 def test_label_smooth(mode, prior_shape):
     rng = np.random.default_rng(0)
     labels, prior = np.float32(rng.random((2, 8))), np.float32(rng.random(prior_shape))

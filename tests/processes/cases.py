@@ -31,7 +31,11 @@ ARRAYS = {
     "kernel": (_normal(FEATURES, CLASSES), P(None, "model")),
     "fsdp_hidden": (_normal(TOKENS, 4), P("data")),
     "fsdp_kernel": (_normal(4, 64), P("data", "model")),
+    "group_hidden": (_normal(TOKENS, 4), P(EVERY_DEVICE)),
+    "group_kernel": (_normal(4, 16), P(EVERY_DEVICE)),  # Four devices take it in groups of two.
+    "crossed_kernel": (_normal(4, 16), P(EVERY_DEVICE[::-1])),
     "labels": (np.array([0, -100, 5, 3, -100, 2, -100, 4], "int32"), P("data")),
+    "group_labels": (np.array([-100, -100, 15, 3, -100, 8, 7, 0], "int32"), P(EVERY_DEVICE)),
     "weights": (_rng.uniform(0.5, 2, TOKENS).astype("float32"), P("data")),
     "nodes": (_normal(NODES, FEATURES), P()),
     "edges": (_normal(EDGES, FEATURES), P(EVERY_DEVICE)),
@@ -56,6 +60,11 @@ def plain_mean(logits, labels, weights=1.0):
     weights = weights * (labels != -100)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
     return (weights * losses).sum() / weights.sum()
+
+
+def _kept_share(logits, **names):
+    log_probs, ids = jaxce.sample(jax.random.key(0), logits, top_k=4, **names)
+    return jaxce.log_probs(logits, ids[:, None], **names)[:, 0] - log_probs
 
 
 def _plain_softmax(scores, receivers):
@@ -132,6 +141,25 @@ CASES = {
         lambda *a, **k: jaxce.linear_cross_entropy(*a, reduction="mean", chunk_size=3, **k),
         lambda h, w, y: plain_mean(h @ w, y),
     ),
+    "FSDP with a group in each process": Case(
+        "group_hidden group_kernel group_labels",
+        {"batch_axis_name": (EVERY_DEVICE,), "hidden_axis_name": EVERY_DEVICE},
+        jaxce.linear_cross_entropy,
+        lambda h, w, y: optax.softmax_cross_entropy(h @ w, jax.nn.one_hot(y, 16)),
+    ),
+    "FSDP with groups across the processes": Case(
+        "group_hidden crossed_kernel group_labels",
+        {"batch_axis_name": (EVERY_DEVICE,), "hidden_axis_name": EVERY_DEVICE[::-1]},
+        lambda h, w, y, **k: jaxce.map_tokens(
+            optax.softmax_cross_entropy_with_integer_labels,
+            jaxce.LazyLogits(h, w, **k),
+            y,
+            mask=y >= 0,
+            reduction="mean",
+            chunk_size=3,
+        ),
+        lambda h, w, y: plain_mean(h @ w, y),
+    ),
     "distillation_loss": Case(
         "hidden kernel logits",
         LOSS_NAMES,
@@ -165,6 +193,12 @@ CASES = {
         LOSS_NAMES,
         lambda x, **k: jaxce.top_k(x, 4, **k)[0],
         lambda x: jax.lax.top_k(jax.nn.log_softmax(x), 4)[0],
+    ),
+    "sample": Case(  # The share of the kept classes, which does not depend on the draw.
+        "logits",
+        LOSS_NAMES,
+        _kept_share,
+        lambda x: jax.nn.logsumexp(jax.lax.top_k(jax.nn.log_softmax(x), 4)[0], 1),
     ),
     "probability_cross_entropy": Case(
         "probs labels",

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from jaxce._cli import processes
+from jaxce._logits.fsdp import group_size
+from tests.graph import forecast
 from tests.processes.cases import ARRAYS, CASES, plain_mean, plain_on_partition, value_and_gradients
 
 
@@ -25,6 +27,11 @@ def assert_shards_match(job, name, expected):
             for index, data in shards:
                 want = np.asarray(whole)[index]
                 np.testing.assert_allclose(data, want, rtol=1e-5, atol=1e-5, err_msg=name)
+
+
+def test_the_cases_with_groups_have_two_of_two_devices():
+    hidden, *kernels = arrays("group_hidden group_kernel crossed_kernel")
+    assert [group_size(len(hidden) // 4, x.shape[1:], 4) for x in kernels] == [2, 2]
 
 
 # Every process compiles every op, so four of them run only a few.
@@ -52,6 +59,7 @@ def test_a_job(count, axis_type, names, tmp_path):
     operands = arrays("edge_kernel split_nodes edges")
     plain = jax.jit(functools.partial(value_and_gradients, plain_on_partition))
     assert_shards_match(job, "Partition", (*plain(*operands), operands[-1]))
+    assert_shards_match(job, "NodeLayout", forecast.plain())
 
     # An eager call's checks read no other process's shards, but a bad index reaches them all.
     assert_shards_match(job, "eager", [jax.jit(plain_mean)(*arrays("logits labels weights"))])

@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 
 import jaxce
 from jaxce._cli import processes
+from tests.graph import forecast
 from tests.processes.cases import (
     ARRAYS,
     CASES,
@@ -90,6 +91,7 @@ def run(auto, names):
         results[name] = shards(*jax.jit(functools.partial(value_and_gradients, op))(*operands))
     results["train step"] = train_step(arrays)
     results["Partition"] = partition_step(arrays)
+    results["NodeLayout"] = shards(*forecast.ours(EVERY_DEVICE))
 
     mean = functools.partial(jaxce.softmax_cross_entropy, reduction="mean")
     logits = from_local_data(ARRAYS["logits"][0], P(EVERY_DEVICE))

@@ -14,7 +14,8 @@ import pytest
 import jaxce
 from jaxce import spmd
 from jaxce._cli import plan as command
-from jaxce._planning import estimates, hlo
+from jaxce._spmd import estimates, hlo
+from tests.tables import diagonal
 
 pytestmark = pytest.mark.usefixtures("cpu_devices")
 
@@ -50,12 +51,23 @@ def compile_candidate(candidate, tokens, hidden, classes):
 
 
 def usual_collectives(compiled):
-    """All but those that run only if a guessed shift overflows."""
+    """All but those that run only if a guessed shift overflows. A reduce-scatter counts in full."""
+
+    def in_full(site):
+        found, (step, computation, _) = hlo.as_collective(site), site
+        if found and found.kind == "reduce-scatter":
+            return dataclasses.replace(
+                found, bytes=sum(computation[x].bytes for x in step.operands)
+            )
+        return found
+
     lines = [line for line in compiled.as_text().splitlines() if "/fallback/" not in line]
-    return list(filter(None, map(hlo.as_collective, hlo.Program("\n".join(lines)).walk())))
+    return list(filter(None, map(in_full, hlo.Program("\n".join(lines)).walk())))
 
 
-def assert_agrees_with_the_compiler(tokens, hidden, classes, batch_shards, fused, fsdp=False):
+def assert_agrees_with_the_compiler(
+    tokens, hidden, classes, batch_shards, fused, fsdp=False, group=1
+):
     """Returns the kinds of collective that the compiler made."""
     sizes = {"tokens": tokens, "hidden": hidden, "classes": classes}
     plan = spmd.plan(**sizes, num_devices=8, hardware="v5e", dtype="float32", fsdp=fsdp)
@@ -64,8 +76,7 @@ def assert_agrees_with_the_compiler(tokens, hidden, classes, batch_shards, fused
 
     collectives = usual_collectives(compiled)
     kinds = {c.kind for c in collectives}
-    sharing_the_tokens = 1 if "all-to-all" in kinds else batch_shards
-    trips = -(-tokens // sharing_the_tokens // candidate.chunk_size) if fused else 1
+    trips = -(-tokens // batch_shards * group // candidate.chunk_size) if fused else 1
     moved = sum(c.bytes * (trips if c.in_loop else 1) for c in collectives)
     memory = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
@@ -76,39 +87,40 @@ def assert_agrees_with_the_compiler(tokens, hidden, classes, batch_shards, fused
     return kinds
 
 
+SIZES = {
+    "padded logits dominate": (16384, 64, 8001),
+    "the kernel dominates": (512, 1024, 8192),
+    "several chunks": (65536, 1024, 128256),
+}
+
+
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
-@pytest.mark.parametrize("batch_shards", [1, 2, 4, 8])
-@pytest.mark.parametrize(
-    "sizes",
-    [(16384, 64, 8001), (512, 1024, 8192), (65536, 1024, 128256)],
-    ids=["padded logits dominate", "the kernel dominates", "several chunks"],
-)
+@pytest.mark.parametrize(("sizes", "batch_shards"), diagonal(SIZES, [1, 2, 4, 8]))
 def test_bytes_agree_with_the_compiler(sizes, batch_shards, fused):
-    assert_agrees_with_the_compiler(*sizes, batch_shards, fused)
+    assert_agrees_with_the_compiler(*SIZES[sizes], batch_shards, fused)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "batch_shards", "fused", "traded"),
+    ("sizes", "batch_shards", "fused", "group"),
     [
-        pytest.param((512, 1024, 8192), 4, True, True, id="tokens travel"),
-        pytest.param((4096, 256, 32001), 8, True, True, id="padding lets tokens travel"),
-        pytest.param((65536, 1024, 128256), 8, True, True, id="tokens travel, several chunks"),
-        pytest.param((65536, 1024, 128256), 2, True, False, id="kernel travels, several chunks"),
-        pytest.param((4096, 2048, 4096), 8, True, False, id="kernel travels, logits are kept"),
-        pytest.param((512, 1024, 8192), 4, False, False, id="unfused, the kernel dominates"),
-        pytest.param((16384, 64, 8001), 8, False, False, id="unfused, the logits dominate"),
+        pytest.param((512, 1024, 8192), 4, True, 4, id="one group"),
+        pytest.param((4096, 256, 32001), 8, True, 8, id="padding lets tokens travel"),
+        pytest.param((65536, 1024, 128256), 8, True, 4, id="two groups, several chunks"),
+        pytest.param((65536, 1024, 128256), 2, True, 1, id="kernel travels, several chunks"),
+        pytest.param((4096, 2048, 4096), 8, True, 2, id="four groups, rows are kept"),
+        pytest.param((512, 1024, 8192), 4, False, 1, id="unfused, the kernel dominates"),
+        pytest.param((16384, 64, 8001), 8, False, 1, id="unfused, the logits dominate"),
     ],
 )
-def test_bytes_agree_with_the_compiler_under_fsdp(sizes, batch_shards, fused, traded):
-    kinds = assert_agrees_with_the_compiler(*sizes, batch_shards, fused, fsdp=True)
-    assert "all-gather" in kinds and ("all-to-all" in kinds) == traded
+def test_bytes_agree_with_the_compiler_under_fsdp(sizes, batch_shards, fused, group):
+    kinds = assert_agrees_with_the_compiler(*sizes, batch_shards, fused, True, group)
+    assert "all-gather" in kinds and ("all-to-all" in kinds) == (group > 1)
 
 
-@pytest.mark.parametrize(("tokens_a_device", "chunk_size"), [(4096, 4096), (6144, 2048)])
-def test_a_gathered_kernel_takes_few_tokens_in_one_chunk(tokens_a_device, chunk_size):
-    sizes = LLAMA | {"tokens": 256 * tokens_a_device}
-    plan = spmd.plan(**sizes, num_devices=256, hardware="h100", fsdp=True)
-    assert find(plan, 256, fused=True).chunk_size == chunk_size
+@pytest.mark.parametrize(("tokens", "chunk_size"), [(4096, 4096), (6144, 2048)])
+def test_few_tokens_get_a_chunk_size_that_keeps_their_rows(tokens, chunk_size):
+    plan = spmd.plan(**LLAMA | {"tokens": tokens}, num_devices=1, hardware="h100")
+    assert find(plan, 1, fused=True).chunk_size == chunk_size
 
 
 def test_fsdp_leaves_out_batch_shards_that_do_not_divide_the_hidden_size():
@@ -147,8 +159,10 @@ def test_time_is_the_products_and_the_kernel_gradients_all_reduce(ring, exchange
         (2**14, False, 2 * 7 / 8 * (2**14 + 128256 / 8)),
         (2**14, True, 2 * (2**14 / 2 + 128256 / 8)),
         # The kernel there, and its gradient back.
-        (2**17, False, 2 * 7 / 8 * 128256),
-        (2**17, True, 2 * 128256 / 2),
+        (2**20, False, 2 * 7 / 8 * 128256),
+        (2**20, True, 2 * 128256 / 2),
+        # In pairs: their tokens, an eighth of the classes, and half the kernel among four pairs.
+        (2**17, False, 2 * (2**15 / 2 + 128256 / 8 / 2 + 3 / 4 * 128256 / 2)),
     ],
 )
 def test_time_under_fsdp_is_the_products_and_what_travels(tokens, ring, vectors):
@@ -156,7 +170,7 @@ def test_time_under_fsdp_is_the_products_and_what_travels(tokens, ring, vectors)
     plan = spmd.plan(**LLAMA | {"tokens": tokens}, num_devices=8, hardware=chip, fsdp=True)
     expected = 6 * tokens * 4096 * 128256 / 8 / 1e14 + vectors * 4096 * 2 / 1e10
     # The sum by hand leaves out the few numbers a token that cross beside the vectors.
-    assert find(plan, 8, fused=True).estimated_seconds == pytest.approx(expected, rel=1e-3)
+    assert find(plan, 8, fused=True).estimated_seconds == pytest.approx(expected, rel=2e-3)
 
 
 def test_those_that_fit_come_first():

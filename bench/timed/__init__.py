@@ -1,0 +1,1 @@
+"""The benchmarks that run, and are timed. `python -m bench` is their command."""

@@ -1,1 +1,0 @@
-"""The engine for the fixed kinds of message, each with a hand-written backward pass."""

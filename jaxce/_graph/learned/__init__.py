@@ -1,1 +1,0 @@
-"""The engine for messages that a function of the caller's computes."""
