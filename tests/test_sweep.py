@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
+from jax.experimental import checkify
 from jax.sharding import AxisType
 
 import jaxce
@@ -162,6 +163,42 @@ def test_functions_that_differ_only_in_a_setting_of_jax_share_no_program():
 
         got = graph.message_passing(draw, [0, 1], [0, 1], edges=keys, out_size=2)
         np.testing.assert_array_equal(got, draw(keys))
+
+
+def test_64_bits_that_are_enabled_only_around_the_op():
+    @jax.jit
+    def total(x):
+        with jax.enable_x64():
+            return graph.segment_reduce(x.astype(float), [0, 0, 0], out_size=1).astype(x.dtype)
+
+    assert total(np.float32([1e9, 1, -1e9])).tolist() == [1]
+
+
+@pytest.mark.parametrize("op", ["map_tokens", "message_passing"])
+def test_a_function_that_calls_checkify_is_sent_to_the_reference(op):
+    def function(x, *_):
+        checkify.check((x > 0).all(), "not positive")
+        return x.sum(-1)
+
+    def call(x, **how):
+        if op == "map_tokens":
+            return jaxce.map_tokens(function, x, **how)
+        return graph.message_passing(function, [0] * 8, [0] * 8, edges=x, out_size=1, **how)
+
+    with pytest.raises(ValueError, match=r'checkify.*implementation="reference"'):
+        checkify.checkify(call)(H)
+    checked = checkify.checkify(lambda x: call(x, implementation="reference"))
+    assert "not positive" in checked(H)[0].get() and checked(np.abs(H))[0].get() is None
+
+
+def test_each_examples_gradient_to_an_array_that_has_no_mesh():
+    def total(weights, x):
+        return graph.send_ue_recv(x, weights, [0, 1, 1], [1, 0, 1], message_op="mul").sum()
+
+    weights, x = jnp.ones(3), np.float32([[1, 2], [3, 4]])
+    with jax.set_mesh(make_mesh()):
+        found = jax.jit(jax.vmap(jax.grad(total), (None, 0)))(weights, jax.device_put(x, P("data")))
+    assert found.tolist() == [[1, 2, 2], [3, 4, 4]]
 
 
 def test_a_function_may_name_the_axis_of_a_vmap_that_maps_none_of_its_operands():

@@ -21,6 +21,11 @@ def with_derivative_of(value: jax.Array, twin: jax.Array) -> jax.Array:
     return _twin_p.bind(lax.stop_gradient(value), twin)
 
 
+def with_transpose_of(tangent: jax.Array, twin: jax.Array) -> jax.Array:
+    """Returns `tangent`, but reverse mode transposes `twin`, another form of that linear map."""
+    return _twin_p.bind(tangent, twin)
+
+
 def unless_differentiated(
     usual: jax.Array, watched: jax.Array, otherwise: Callable[..., jax.Array], *operands: Any
 ) -> jax.Array:
@@ -66,3 +71,4 @@ def _watch_batch(operands: tuple, dims: tuple, *, otherwise: Callable[..., jax.A
 _twin_p, _watch_p = _first_operand("with_derivative_of"), _first_operand("unless_differentiated")
 ad.primitive_jvps[_twin_p], batching.primitive_batchers[_twin_p] = _twin_jvp, _twin_batch
 ad.primitive_jvps[_watch_p], batching.primitive_batchers[_watch_p] = _watch_jvp, _watch_batch
+ad.primitive_transposes[_twin_p] = lambda cotangent, *operands: [None, cotangent]

@@ -186,9 +186,9 @@ def _moved(
 
     with placement.context():
         order, array = placement.distribute(jnp.asarray(order), P(_ROWS)), jnp.asarray(array)
-        if placement.mesh.explicit_axes:
-            spec = placement.spec(dims, placement.mesh.explicit_axes)
-            return jax.sharding.auto_axes(move, out_sharding=spec)(order, array)
+        if axes := placement.mesh.explicit_axes:
+            spec = placement.spec(dims, axes)
+            return jax.sharding.auto_axes(move, axes=axes, out_sharding=spec)(order, array)
         return move(order, array)
 
 

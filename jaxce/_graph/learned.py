@@ -356,7 +356,8 @@ def _messages(
             results = [nan_unless(known, x) if is_floating(x) else x for x in results]
         return results
 
-    foreign, last = steps.foreign((EDGES, NODES, BATCH), False), count + len(operands)
+    last = count + len(operands)
+    foreign = steps.foreign((EDGES, NODES, BATCH), on_auto_axes=False, reference=edges.reference)
     # Inside its own scan or checkpoint, the function sums a weight's gradient over the devices. NaN
     # from a device with no real edge would then reach all the others.
     if any(is_inexact(x) and not varying(edges) <= varying(x) for x in parameters):

@@ -137,14 +137,14 @@ def _mixing_step(traces: Sequence[Traced], first: int) -> str | None:
     return max(names, default=None)
 
 
-def _combining_steps(jaxpr: core.Jaxpr) -> set[tuple[str, int]]:
+def _combining_steps(jaxpr: core.Jaxpr) -> set[tuple[str, float]]:
     """The steps on which the results depend that combine floats, and how many each combines."""
     # A print has no results, and would keep alive whatever it shows.
     silent = jaxpr.replace(eqns=[step for step in jaxpr.eqns if step.outvars])
     return set(_visit(pe.dce_jaxpr(silent, True, instantiate=True)[0]))
 
 
-def _visit(jaxpr: core.Jaxpr) -> Iterator[tuple[str, int]]:
+def _visit(jaxpr: core.Jaxpr) -> Iterator[tuple[str, float]]:
     for step in jaxpr.eqns:
         if count := _combined(step):
             yield step.primitive.name, count
@@ -156,7 +156,7 @@ def _visit(jaxpr: core.Jaxpr) -> Iterator[tuple[str, int]]:
         yield from inner
 
 
-def _combined(step: core.JaxprEqn) -> int:
+def _combined(step: core.JaxprEqn) -> float:
     """How many floating entries one result of `step` combines, or 0 if it is no such step."""
     name, params = step.primitive.name, step.params
     types: list[Any] = [x.aval for x in step.invars]
@@ -173,13 +173,16 @@ def _combined(step: core.JaxprEqn) -> int:
         numbers = params["dimension_numbers"]
         updates = math.prod(types[1].shape[:-1])
         updates //= max(math.prod(shape[axis] for axis in numbers.operand_batching_dims), 1)
-        # As in `x.at[arange(len(x)), ids]`, each row may be given its own update.
-        by_row = len(numbers.scatter_dims_to_operand_dims) > 1 and updates % max(shape[0], 1) == 0
-        return 0 if by_row else updates
+        # As in `x.at[arange(len(x)), ids]`, the array may have entries of its own for each update.
+        indexed = [shape[axis] for axis in numbers.scatter_dims_to_operand_dims]
+        return updates / max(math.prod(indexed), 1) if len(indexed) > 1 else updates
+    if name == "conv_general_dilated":  # `vmap` makes each example a group of features.
+        inputs = math.prod(shape[axis] for axis in params["dimension_numbers"].lhs_spec[1:])
+        return inputs // params["feature_group_count"]
     if name == "dot_general":
         axes = params["dimension_numbers"][0][0]
-    elif name == "conv_general_dilated":
-        axes = params["dimension_numbers"].lhs_spec[1:]
+    elif name == "approx_top_k":
+        axes = [params["reduction_dimension"]]
     elif name.startswith("reduce_window"):
         axes = [i for i, length in enumerate(params["window_dimensions"]) if length > 1]
     elif name.startswith(("reduce", "argm")):

@@ -259,9 +259,9 @@ def _regroup(
     if most > 1 and devices * most > 2 * len(real):
         warn(
             f"One of the {devices} devices has {most} of this Partition's {len(real)} edges, and "
-            "the others are padded to as many, which more than doubles the work. Even out the "
-            "blocks with NodeLayout.by_edges. If a few nodes receive most of the edges, leave "
-            "those edges out, and sum them with an op on index arrays."
+            "the others are padded to as many, which more than doubles the work. If you have not, "
+            "even out the blocks with NodeLayout.by_edges. If a few nodes receive most of the "
+            "edges, leave those edges out, and sum them with an op on index arrays."
         )
     return np.append(real.astype(np.int32), np.int32(-1))[group_by_device(owners, devices, slots)]
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxce._core.arrays import accumulator_dtype, is_floating, keep_rows
-from jaxce._core.autodiff import with_derivative_of
+from jaxce._core.autodiff import with_derivative_of, with_transpose_of
 from jaxce._graph.edges import RECEIVER, Edges, Operand, Row
 from jaxce._sweep.extremes import pack, packed_width, same, unpack
 from jaxce._sweep.sweep import OWN, Chunk, Rows
@@ -140,23 +140,30 @@ def softmax(messages: Messages) -> jax.Array:
         (total,) = given.sweep(lambda every, peak: [_exp(every[0], peak)], [at_nodes], peak)
         return [peak, Operand(RECEIVER, jnp.where(total == 0, 1, total), row.dims)]
 
-    def times(every: Rows, peak: jax.Array, total: jax.Array, x: jax.Array | int = 1) -> Rows:
-        """The softmax times `x`. A masked edge gives 0 even if that is infinite."""
-        x = jnp.where(jnp.isneginf(every[0]), 0, jnp.asarray(x, total.dtype))
-        return [x * _exp(every[0], peak) / total]
+    def times(every: Rows, peak: jax.Array, total: jax.Array, *terms: jax.Array) -> Rows:
+        """The softmax, times the sum of any `terms`. A masked edge gives 0, even beside NaN."""
+        masked = jnp.isneginf(every[0])
+        factor = jnp.where(masked, 0, sum(x.astype(total.dtype) for x in terms)) if terms else 1
+        return [factor * _exp(every[0], peak) / jnp.where(masked, 1, total)]
 
     @jax.custom_jvp
     def weights(edges: Edges, x: jax.Array) -> jax.Array:
         return on(edges, x).sweep(times, [at_edges], *statistics(on(edges, x)))[0]
 
-    # The transpose of this form writes the gradient in one sweep, and holds no other such array.
     @weights.defjvp
     def tangent(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+        """The softmax times the difference between each edge's tangent and its node's mean one.
+
+        The two may nearly cancel, so one sweep must subtract them before it rounds. `centred` does
+        that, and so does the transpose of `own + rest`, which also holds no other such array.
+        """
         given, move = on(*primals), Operand(OWN, tangents[1], row.dims)
         known = statistics(given)
         own, mean = given.sweep(lambda *x: 2 * times(*x), [at_edges, at_nodes], *known, move)
-        (rest,) = given.sweep(times, [at_edges], *known, Operand(RECEIVER, -mean, row.dims))
-        return given.sweep(times, [at_edges], *known)[0], own + rest
+        shift = Operand(RECEIVER, -mean, row.dims)
+        (rest,) = given.sweep(times, [at_edges], *known, shift)
+        (centred,) = given.sweep(times, [at_edges], *known, move, shift)
+        return given.sweep(times, [at_edges], *known)[0], with_transpose_of(centred, own + rest)
 
     return weights(messages.edges, messages.operands[0].array)
 

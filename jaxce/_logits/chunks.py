@@ -235,7 +235,8 @@ class _Plan:
             }
 
     def _foreign(self, steps: Steps) -> Foreign:
-        foreign = steps.foreign(tuple(self._call.dims()), on_auto_axes=not self._call.reference)
+        tokens, reference = tuple(self._call.dims()), self._call.reference
+        foreign = steps.foreign(tokens, on_auto_axes=not reference, reference=reference)
         return foreign._replace(group=(FEATURES, self._share.size))
 
     def _block_size(self, platform: str, tokens: int, examples: int) -> int:

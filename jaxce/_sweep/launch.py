@@ -141,10 +141,11 @@ def _totals(sweep: Sweep, platform: str | None, arrays: Rows) -> Rows:
     """One device's share of each result."""
     if sweep.extreme:
         return extremes.on_one_device(Loop(sweep, platform, arrays))
-    parts = [sweep.only([j]) for j in range(len(sweep.targets))] if sweep.separate else [sweep]
+    separate = sweep.separate and platform
+    parts = [sweep.only([j]) for j in range(len(sweep.targets))] if separate else [sweep]
     totals = []
     for part in parts:
-        bundled = part.bundles and platform and isinstance(part.targets[0].at, int)
+        bundled = part.bundles and separate and isinstance(part.targets[0].at, int)
         part, rows = over_bundles(part, platform, arrays) if bundled else (part, arrays)
         totals += Loop(part, platform, rows).totals()
     return totals

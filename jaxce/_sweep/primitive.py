@@ -272,9 +272,14 @@ def _batch(axis: Any, operands: Rows, dims: Sequence[int | None], *, sweep: Swee
         batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) if is_mapped else x[None]
         for x, dim, is_mapped in zip(operands, dims, mapped, strict=True)
     ]
-    types: Any = (core.unmapped_aval(axis.size, 0, t, axis.explicit_mesh_axis) for t in sweep.types)
+
+    def of_examples(t: Any) -> Any:
+        if axis.explicit_mesh_axis and t.sharding.mesh.empty:  # As a gradient to a host array is.
+            t = t.update(sharding=t.sharding.update(mesh=mesh.abstract_mesh))
+        return core.unmapped_aval(axis.size, 0, t, axis.explicit_mesh_axis)
+
     batched = sweep.over_examples(axes, mapped, axis.name)
-    batched = dataclasses.replace(batched, types=tuple(types))
+    batched = dataclasses.replace(batched, types=tuple(map(of_examples, sweep.types)))
     return sweep_p.bind(*arrays, sweep=batched), [0] * len(sweep.targets)
 
 
@@ -302,8 +307,10 @@ def _replaced(items: Sequence[Any], positions: Sequence[int], others: Sequence[A
     return [new.get(i, item) for i, item in enumerate(items)]
 
 
-def _lower(platform: str, *operands: jax.Array, sweep: Sweep) -> Rows:
-    return launch(sweep, platform, *operands)
+def _lower(platform: str, context: Any, *operands: Any, sweep: Sweep) -> Any:
+    rule = mlir.lower_fun(functools.partial(launch, sweep, platform), multiple_results=True)
+    with jax.enable_x64(sweep.x64):
+        return rule(context, *operands)
 
 
 def _run_eagerly(*operands: jax.Array, sweep: Sweep) -> Rows:
@@ -316,8 +323,7 @@ sweep_p.def_effectful_abstract_eval(
     lambda *_, sweep: (list(sweep.types), sweep.foreign.effects if sweep.foreign else frozenset())
 )
 for _name in ("cpu", "tpu", None):
-    _rule = mlir.lower_fun(functools.partial(_lower, _name or "gpu"), multiple_results=True)
-    mlir.register_lowering(sweep_p, _rule, platform=_name)
+    mlir.register_lowering(sweep_p, functools.partial(_lower, _name or "gpu"), platform=_name)
 ad.primitive_jvps[sweep_p] = _jvp
 ad.primitive_transposes[sweep_p] = _transpose
 batching.fancy_primitive_batchers[sweep_p] = _batch

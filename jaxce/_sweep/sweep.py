@@ -140,6 +140,7 @@ class Sweep:
       whole: Whether this is such a gradient.
       tangent_of: The sweep of which this one is the JVP, and what that is of and to.
       vmaps: How many leading axes of examples every array has. A length of 1 is shared by all.
+      x64: Whether JAX had 64-bit types when the op was called. It may not when it is lowered.
     """
 
     function: Callable[[Chunk, Rows], Rows]
@@ -161,6 +162,7 @@ class Sweep:
     whole: bool = False
     tangent_of: tuple["Sweep", Wanted] | None = None
     vmaps: int = 0
+    x64: bool = dataclasses.field(default_factory=lambda: jax.enable_x64.value)
 
     def __repr__(self) -> str:
         return f"Sweep(to {[place.at for place in self.targets]})"

@@ -46,9 +46,16 @@ class Steps:
         """The steps in which each item draws from its own key alone. `rows` flags the inputs."""
         return Steps(keep_keys_apart(self.jaxpr, rows), self.results)
 
-    def foreign(self, shards: tuple[str, ...], on_auto_axes: bool) -> Foreign:
-        """How a sweep is to run these steps."""
-        names = {step.primitive.name for step in every_step(self.jaxpr)}
+    def foreign(self, shards: tuple[str, ...], on_auto_axes: bool, reference: bool) -> Foreign:
+        """How a sweep, or its `reference`, is to run these steps."""
+        steps = list(every_step(self.jaxpr))
+        names = {step.primitive.name for step in steps}
+        checks = (step for step in steps if step.primitive.name == "check")
+        if not reference and not all(step.params["debug"] for step in checks):
+            raise ValueError(
+                "The function calls checkify.check, but checkify cannot see into the loop over "
+                'chunks. Check the arrays outside the function, or pass implementation="reference".'
+            )
         needs_real_rows = any(name == "while" or "callback" in name for name in names)
         return Foreign(shards, on_auto_axes, needs_real_rows, frozenset(self.jaxpr.effects))
 

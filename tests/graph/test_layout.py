@@ -54,6 +54,20 @@ def test_arrays_and_ids_move_together(kind, wrap):
     assert ids.tolist() == [[11, -1], [-1, 9]] and ids.dtype == np.int32
 
 
+def test_arrays_move_inside_a_shard_map_over_another_axis():
+    x, ids = np.arange(10.0).reshape(2, 5), np.arange(5)
+    with jax.set_mesh(make_mesh()):
+        layout = NodeLayout(OWNERS, axis_name="model")
+        part = graph.Partition(ids, ids[::-1], num_senders=8, axis_name="model")
+
+        @jax.jit
+        @jax.shard_map(out_specs=P("data"), axis_names={"data"})
+        def there_and_back(x):
+            return part.restore(part.arrange(layout.restore(layout.arrange(x[0]))))[None]
+
+        np.testing.assert_array_equal(there_and_back(jax.device_put(x, P("data"))), x)
+
+
 def test_split_ids_keys_and_gradients_on_the_device():
     with jax.set_mesh(make_mesh()):
         layout, keys = NodeLayout(OWNERS, axis_name="model"), jax.random.split(jax.random.key(0), 5)

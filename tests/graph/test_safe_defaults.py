@@ -84,6 +84,9 @@ MIXING = {
     "sort": lambda x: x[x[:, 0].argsort()],
     "argmax": lambda x: x - x[x[:, 0].argmax()][None],
     "scatter-add": lambda x: x - jax.ops.segment_sum(x, (x[:, 0] > 1).astype(int), 2)[:1],
+    "scatter-max": lambda x: (
+        x - jnp.zeros((2, 2)).at[*(x.T[:2] > 1).astype(int)].max(x[:, 0])[0, 0]
+    ),
     "scan": lambda x: lax.scan(lambda total, row: (total + row,) * 2, x[0], x)[1],
     "reduce_min": lambda x: lax.cond(x.min() > 0, jnp.sin, jnp.cos, x),
     "reduce_sum": halve_until(lambda x: x.sum() < 10),
@@ -93,6 +96,8 @@ MIXING_FROM_SEVERAL = {  # One edge alone gives these steps nothing to combine.
     "pad": lambda x: lax.associative_scan(jnp.add, x),
     "reduce_window": lambda x: lax.reduce_window(x, 0.0, lax.add, (len(x), 1), (1, 1), "SAME"),
     "fft": lambda x: jnp.fft.fft(x.T).real.T,
+    "approx_top_k": lambda x: x / lax.approx_max_k(x, 1, reduction_dimension=0)[0],
+    "conv_general_dilated": lambda x: x + jnp.convolve(x[:, 0], jnp.ones(3), "same")[:, None],
 }
 
 
@@ -124,6 +129,8 @@ APART = {
     "a loop for each edge": jax.vmap(halve_until(lambda x: x.sum() < 8)),
     "a loop until all are done": halve_until(lambda x: x.max() <= 1),
     "a branch": jax.vmap(lambda x: lax.cond(x.sum() > 12, jnp.sin, jnp.cos, x)),
+    "a filter for each edge": jax.vmap(lambda x: jnp.convolve(x, x[:3], "same")),
+    "a scatter into columns": lambda x: x.T.at[x.argmax(1), jnp.arange(len(x))].add(1.0).T,
     "a map": lambda x: lax.map(jnp.cumsum, x),
     "a print": logged,
 }

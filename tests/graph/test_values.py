@@ -68,6 +68,24 @@ def test_a_score_of_minus_infinity_masks_its_edge(implementation):
     out, gradient = jax.jit(with_gradients(op, 1))(scores, np.array([0, 0, 0, 1]), cotangent)
     assert out.tolist() == [0, 0.5, 0.5, 0]
     assert gradient.tolist() == [0, -0.5, 0.5, 0]
+    assert op(np.float32([np.nan, -np.inf, np.inf, -np.inf]), [0, 0, 1, 1])[1::2].tolist() == [0, 0]
+
+
+@both
+def test_an_offset_in_a_bfloat16_tangent_cancels_before_it_is_rounded(implementation):
+    scores, move = np.float32([[0, 0.5, 1, -1], [100, 100.5, 101, 99.5]])
+    weights = np.exp(scores) / np.exp(scores).sum()
+
+    def op(x):
+        return graph.edge_softmax(x, [0] * 4, out_size=1, implementation=implementation)
+
+    @jax.jit
+    def both_modes(x, move):  # The Jacobian is symmetric.
+        return jnp.stack([jax.jvp(op, (x,), (move,))[1], *jax.vjp(op, x)[1](move)])
+
+    found = np.float32(both_modes(*jnp.bfloat16([scores, move])))
+    # The result is rounded to bfloat16 once.
+    np.testing.assert_allclose(found, [weights * (move - weights @ move)] * 2, rtol=2**-7)
 
 
 @pytest.mark.parametrize(("message_op", "dtype"), [("div", "float32"), ("add", "bfloat16")])
