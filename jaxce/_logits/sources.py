@@ -51,7 +51,8 @@ class RowGradient(NamedTuple):
         rows = self.rows.astype(dtype)
         if self.scale is None:
             return rows
-        rows = rows if rows.shape[:1] == self.scale.shape[:1] else rows[: len(self.scale)]
+        if self.scale.ndim and rows.shape[0] != self.scale.shape[0]:
+            rows = rows[: len(self.scale)]
         return rows * lax.expand_dims(self.scale, range(self.scale.ndim, rows.ndim))
 
 

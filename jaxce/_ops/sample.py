@@ -22,7 +22,7 @@ from jaxce._logits.lazy import LazyLogits, check_logits
 from jaxce._logits.options import FRACTION, Option, check_per_token, known, soft_cap_option
 from jaxce._logits.run import ROW_EXTRAS, Execution, Extras, Request, check, run, with_extras
 from jaxce._logits.softmax import NO_CLASS, Columns, Softmax
-from jaxce._logits.sources import LogitArray
+from jaxce._logits.sources import LogitArray, Projection
 from jaxce._logits.tokens import Op, Results, Tokens
 from jaxce._mesh.collectives import vary, varying
 from jaxce._mesh.loss_rules import CLASSES
@@ -209,7 +209,10 @@ def _uniform_option(key: Any, logits: Checked, by_token: Any, names_tokens: bool
                 "it is."
             )
         arrays = [x for x in jax.tree.leaves(by_token) if isinstance(x, jax.Array)]
-        differing = varying(logits.source, arrays).union(placement.manual_axes(*call.dims()))
+        differing = varying(logits.source)
+        if isinstance(source := logits.source, Projection):  # Split rows make one kernel.
+            differing = differing - set(source.row_axes) | varying(source.hidden)
+        differing |= varying(arrays).union(placement.manual_axes(*call.dims()))
         own = keys
         for axis in (axis for axis in others if axis in differing):
             own = jax.random.fold_in(own, lax.axis_index(axis))

@@ -129,7 +129,7 @@ def keep_keys_apart(jaxpr: core.Jaxpr, rows: Sequence[int]) -> core.Jaxpr:
 
 def threefry_key(key_data: jax.Array) -> jax.Array:
     """A Threefry key that is seeded by one key of any kind. Under `vmap`, each draws on its own."""
-    key = jax.random.wrap_key_data(key_data[:2], impl="threefry2x32")
+    key = jax.random.wrap_key_data(jnp.resize(key_data, (2,)), impl="threefry2x32")
     return functools.reduce(jax.random.fold_in, key_data[2:], key)
 
 

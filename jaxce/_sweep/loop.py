@@ -48,7 +48,10 @@ class Loop:
         self.sweep, self.platform, self.arrays, self.axis = sweep, platform, arrays, sweep.vmaps
         self.count = self.size = math.prod(arrays[0].shape[self.axis :])
         self.chunks, self.order, self.strided = 1, None, False
-        if sweep.chunk_size and platform and not sweep.whole:
+        saved = [x for place, x in zip(sweep.origins, arrays, strict=True) if place.at == IN_ORDER]
+        widens = platform == "cpu" and any(x.dtype.itemsize < 4 for x in saved)
+        self._whole = sweep.whole and not widens  # To multiply narrow rows, a CPU copies them wide.
+        if sweep.chunk_size and platform and not self._whole:
             examples = max(math.prod(_known(n) for n in x.shape[: self.axis]) for x in arrays)
             if sweep.foreign:  # Outside a `shard_map`, the arrays hold every device's examples.
                 devices = sweep.placement.shards(*map(example_dim, range(self.axis)))
@@ -81,7 +84,7 @@ class Loop:
 
     def totals(self) -> Rows:
         """Adds each result at its target, over all chunks."""
-        if not (self.sweep.whole and self.order is not None and self.count >= _FEWEST_TO_CUT):
+        if not (self._whole and self.order is not None and self.count >= _FEWEST_TO_CUT):
             return self._totals()
         # One chunk has a fixed size, so take the smallest of a few that holds the real items.
         sizes = [-(-self.count // parts) for parts in (4, 2, 1)]

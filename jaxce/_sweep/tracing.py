@@ -42,6 +42,10 @@ class Steps:
     def _key(self) -> Hashable:
         return _fingerprint(self.jaxpr), jax.tree.structure(self.results)
 
+    def use(self, *primitives: str) -> bool:
+        """Whether a step at any depth is one of these primitives."""
+        return any(step.primitive.name in primitives for step in every_step(self.jaxpr))
+
     def with_keys_apart(self, rows: Sequence[bool]) -> "Steps":
         """The steps in which each item draws from its own key alone. `rows` flags the inputs."""
         return Steps(keep_keys_apart(self.jaxpr, rows), self.results)
@@ -106,9 +110,8 @@ def call_compiled(function: Callable[..., Any], steps: Sequence[Steps], *argumen
     Traces that differ only in a custom derivative are equal. So a call that has one, and that may
     be differentiated, neither uses `jit`'s cache nor enters it.
     """
-    names = (step.primitive.name for each in steps for step in every_step(each.jaxpr))
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
-    if is_traced and any(name in _WITH_RULES for name in names):
+    if is_traced and any(each.use(*_WITH_RULES) for each in steps):
         function = functools.partial(function)
     return jax.jit(function)(*arguments)
 

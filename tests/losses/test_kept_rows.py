@@ -118,6 +118,41 @@ def test_ignored_tokens_are_skipped_in_all_three_products(op, multiplied, monkey
         assert done <= whole / 2 or kept > 258
 
 
+@pytest.mark.parametrize("op", ["loss", "map_tokens"])
+def test_a_cpu_multiplies_bfloat16_rows_a_chunk_at_a_time(op, monkeypatch):
+    monkeypatch.setattr("jaxce._logits.chunks.chunk_tokens", lambda *_: 6)
+    (hidden, kernel, bias), labels, cotangent = problem(23, 16, 41, kept=21)
+    head = jnp.bfloat16(hidden), jnp.bfloat16(kernel)
+    step, (value, gradients) = step_of(op), exact((*head, 0 * bias), labels, cotangent)
+    assert "23x41xf32" not in step.lower(head, labels, cotangent).as_text()
+    found = step(head, labels, cotangent)
+    close(found[0], value)
+    for ours, want in zip(found[1], gradients[:2], strict=True):
+        # The rows, the other operand and the result are each rounded to bfloat16.
+        assert np.linalg.norm(np.float64(ours) - want) < 2**-7 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize(
+    ("trained", "how"), [(1, {}), (0, {}), (1, {"reduction": "sum", "chunk_size": 4})]
+)
+def test_the_callers_backward_rule_is_given_the_true_cotangent(trained, how):
+    """These calls would otherwise keep rows, or form their gradients in the forward pass."""
+    clip_gradient = jax.custom_vjp(lambda x: x)
+    clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (g.clip(-0.05, 0.05),))
+    (*head, _), labels, _ = problem(8, 16, 37, kept=8)
+
+    def token(logits, label):
+        return nll(clip_gradient(logits), label)
+
+    def ours(*head):
+        return jaxce.map_tokens(token, jaxce.LazyLogits(*head), labels, **how).sum() / 8
+
+    def plain(hidden, kernel):
+        return jax.vmap(token)(hidden @ kernel, labels).mean()
+
+    close(*(jax.jit(jax.grad(f, trained))(*head) for f in (ours, plain)))
+
+
 @pytest.mark.usefixtures("accelerator_code")
 @pytest.mark.parametrize("chunk_size", [3, 8])  # The gradients at once, and kept rows.
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

@@ -205,7 +205,7 @@ def test_changing_a_setting_compiles_nothing(caplog):
     assert "Compiling" not in caplog.text
 
 
-@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "philox2x32"])
 def test_a_token_with_its_own_key_draws_alike_in_any_batch(impl):
     with jax.default_prng_impl(impl):
         keys, logits = jax.random.split(jax.random.PRNGKey(1), (2, 20)), np.zeros((2, 20, 1000))
@@ -230,6 +230,15 @@ def test_inside_shard_map_only_devices_with_other_tokens_draw_differently(check_
             ids()
     got = ids() if check_vma else ids(batch_axis_name="data")
     assert (got == got[:, :1]).all() and (got[:20] != got[20:]).mean() > 0.9
+
+
+def test_devices_that_share_their_tokens_and_split_the_kernels_rows_draw_alike():
+    def op(kernel, **names):
+        return jaxce.sample(KEY, jaxce.LazyLogits(np.ones((20, 4), "f"), kernel, **names))[1]
+
+    kernel = np.zeros((4, 1000), np.float32)
+    ids = run("manual", op, (kernel,), (ROWS,), ROWS, {"hidden_axis_name": "data"})
+    assert ids.tolist() == 2 * op(kernel).tolist()
 
 
 def test_a_key_that_differs_along_the_class_axis_is_refused():

@@ -204,6 +204,13 @@ def test_auto_axes_need_not_divide_the_tokens_or_be_named(loss, names):
     assert_trees_close(got, step(plain)(*args))
 
 
+def test_the_gradient_of_one_token_beside_an_unnamed_auto_axis():
+    logits, loss = np.arange(8, dtype=np.float32), jaxce.softmax_cross_entropy
+    with jax.set_mesh(make_mesh(kind=AxisType.Auto)):
+        got = jax.grad(loss)(logits, 3, class_axis_name="model")
+    close(got, np.exp(logits) / np.exp(logits).sum() - (logits == 3))
+
+
 @pytest.mark.parametrize("mode", ["explicit", "auto"])
 def test_hidden_and_kernel_split_along_features(mode):
     args, specs = problem(features=4), (P("data", "model"), P("data", "model"), P("data"))
