@@ -516,3 +516,61 @@ def test_a_value_for_each_sequence_is_not_taken_for_one_for_each_position(page):
     np.testing.assert_array_equal(kept, np.tile(ADVANTAGES > 0, B))
     rewards = 0.1 * (square.sum(1) - each)
     assert_close(page.dpo_loss(square, each), np.logaddexp(0, rewards[1::2] - rewards[::2]).mean())
+
+
+def test_a_tied_table_embeds_no_padding_and_no_id_out_of_range(page):
+    def losses(table, tokens):
+        first = (tokens.at[:, 0].set(id) for id in (-100, -1, V, 999))
+        return [page.tied_loss(table, x, V) for x in first]
+
+    padded, *bad = run(losses, (KERNEL.T, P("model")), (TOKENS, ROWS))
+    logits = np.tanh(KERNEL.T[TOKENS[:, 1:-1]]) @ KERNEL[:, :V]
+    assert_close(padded, cross_entropy(logits, TOKENS[:, 2:]).mean())
+    assert np.isnan(bad).all()
+
+
+@pytest.mark.parametrize("mode", ["auto", "manual"])
+def test_the_recipes_that_take_a_kernel_take_axis_names(page, mode):
+    def losses(hidden, kernel, labels, **names):
+        adapter = jnp.ones((D, 1)), 0 * kernel[:1]
+        return (
+            page.accumulate(kernel, (hidden[None], labels[None], None), **names),
+            page.lora_loss(adapter, hidden, kernel, labels, **names),
+            page.multi_token_loss([hidden], kernel, labels, [0.5], **names),
+        )
+
+    def mean(kernel, ahead=0):
+        logits = HIDDEN[:, : T - ahead] @ kernel
+        return cross_entropy(logits, LABELS[:, ahead:]).mean(where=MASK[:, ahead:])
+
+    arrays, specs = (HIDDEN, KERNEL, PADDED_LABELS), (ROWS, COLUMNS, ROWS)
+    names = {"class_axis_name": "model", "batch_axis_name": "data"}
+    found = meshes.run(
+        mode, losses, arrays, specs, ((P(), COLUMNS), P(), P()), names, transform=jit
+    )
+    assert_close(found, (jax.value_and_grad(mean)(KERNEL), mean(KERNEL), mean(KERNEL, 1) / 2))
+
+
+def test_dpo_with_one_sequence_on_each_device(page):
+    loss = run(page.dpo_loss, (np.float32([[1, 2], [4, 4]]), ROWS), (np.float32([1, 2]), ROWS))
+    assert_close(loss, np.logaddexp(0, 0.1 * (6 - 2)))
+    with pytest.raises(ValueError, match="same pairs"):
+        page.dpo_loss(np.ones((2, 3)), np.ones((1, 3)))
+
+
+def test_evaluation_of_labels_with_a_last_axis_of_one(page):
+    logits = TEACHER[:, :B]
+    totals = page.evaluation_totals(logits, logits.argmax(-1)[..., None], None)
+    assert totals[1:].tolist() == [B * B] * 3
+
+
+def test_settings_and_stored_values_out_of_range(page):
+    log_ratio, advantage = np.float32([-9, 1]), np.float32([-1, 1])
+    assert_close(page.clipped_loss(log_ratio, advantage, 1e9), -advantage * np.exp(log_ratio))
+    assert np.isnan(page.clipped_loss(log_ratio, advantage, -0.2)).all()
+    assert (page.candidates(TEACHER, K, None, TEMPERATURE, 3, top_p=95) == -100).all()
+    ids = best_ids(TEACHER, K)
+    probabilities = np.float32(np.exp(np.take_along_axis(log_softmax(TEACHER), ids, -1)))
+    assert np.isnan(page.distill_top_k(TEACHER, probabilities, ids, LABELS, MASK)[0])
+    with pytest.raises(ValueError, match="a factor for each of 2"):
+        page.multi_token_loss([HIDDEN] * 2, KERNEL, LABELS, [1.0])

@@ -200,11 +200,13 @@ def test_the_manuals_sum_at_the_senders_sends_only_the_halo(kind):
     with jax.set_mesh(make_mesh(kind=kind)):
         part = graph.Partition(senders, receivers, num_senders=44, axis_name="model")
         arranged = jnp.where(part.senders[:, None, None] < 0, jnp.nan, part.arrange(rows))
-        arranged = jax.device_put(arranged, P("model", "data"))
         step = jax.jit(names["sum_at_senders"], static_argnums=(2, 3))
+        from_whole_batch = step(arranged, part, 44, "data")
+        arranged = jax.device_put(arranged, P("model", "data"))
         compiled = step.lower(arranged, part, 44, "data").compile()
         got = compiled(arranged, part)
     np.testing.assert_allclose(got, jax.ops.segment_sum(rows, senders, 44), atol=1e-5)
+    np.testing.assert_allclose(from_whole_batch, got, atol=1e-5)
     assert {c.kind for c in spmd.collectives(compiled)} == {"collective-permute"}
 
 
