@@ -1,5 +1,6 @@
 """The primitive under JAX's transforms, and the faults to which a loop over chunks is prone."""
 
+import gc
 import logging
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -189,6 +191,49 @@ def test_a_function_that_calls_checkify_is_sent_to_the_reference(op):
         checkify.checkify(call)(H)
     checked = checkify.checkify(lambda x: call(x, implementation="reference"))
     assert "not positive" in checked(H)[0].get() and checked(np.abs(H))[0].get() is None
+
+
+def test_a_ref_in_a_function_is_refused():
+    scale = jax.new_ref(1.0)
+    for function in (lambda x: x.sum() * scale[...], lambda x: jax.new_ref(x)[0]):
+        with pytest.raises(ValueError, match=r"jax\.Ref.*outside"):
+            jaxce.map_tokens(function, H)
+
+
+def test_a_users_rule_is_traced_with_the_settings_of_the_call():
+    layer = jax.custom_vjp(lambda x: x)
+    layer.defvjp(lambda x: (x, None), lambda _, g: (g @ jnp.eye(H.shape[1]) * H[0],))
+
+    def step(x):
+        with jax.default_matmul_precision("high"), jax.numpy_rank_promotion("allow"):
+            send = lambda e, *_: layer(e)  # noqa: E731
+            total = lambda x: graph.message_passing(send, [0] * 8, [0] * 8, edges=x, out_size=1)  # noqa: E731
+            return jax.grad(lambda x: total(x).sum())(x)
+
+    assert "precision = [HIGH, HIGH]" in jax.jit(step).lower(H).as_text()
+
+
+def test_a_jvp_of_the_gradient_through_a_users_custom_vjp():
+    sine = jax.custom_vjp(lambda x: jnp.sin(x))
+    sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * jnp.cos(x),))
+
+    def curvature(each_row):
+        gradient = jax.grad(lambda w: (each_row(w) ** 2).sum())
+        return jax.jit(lambda w: jax.jvp(gradient, (w,), (w,))[1])(W)
+
+    ours = curvature(lambda w: jaxce.map_tokens(lambda x: sine(x).sum(), jaxce.LazyLogits(H, w)))
+    want = curvature(lambda w: jnp.sin(H @ w).sum(1))
+    np.testing.assert_allclose(ours, want, atol=1e-5 * np.abs(want).max())
+
+
+def test_eager_calls_of_a_function_that_keeps_changing_do_not_keep_every_program():
+    def programs_after(scales):
+        for scale in scales:
+            jaxce.map_tokens(lambda x, scale=scale: x[0] * scale, H)
+        gc.collect()
+        return len(jax.extend.backend.get_backend().live_executables())
+
+    assert programs_after(range(2, 36)) >= programs_after(range(36, 40))
 
 
 def test_each_examples_gradient_to_an_array_that_has_no_mesh():

@@ -256,8 +256,7 @@ class _Plan:
 
     def schedule(self, trained: _Operands) -> Literal["at once", "kept rows", "again"]:
         """When to form the gradients of the operands that are flagged as `trained`."""
-        # The caller's own backward rule must see the true cotangent, since it may clip that.
-        if self._op.steps and self._op.steps.use("custom_vjp_call"):
+        if self._op.steps and self._op.steps.need_true_cotangent:
             return "again"
         first, tokens = self._types.sources[0], self._share.tokens
         how, one_value = self._pass(trained.sources[0]), math.prod(self._value_shape) == 1

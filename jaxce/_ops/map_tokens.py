@@ -84,7 +84,7 @@ def map_tokens(
     `function` is ordinary dense code for one token. The compiler splits it over the classes, so it
     has no collectives to write. Value and gradient of a `"sum"` or `"mean"` take three matrix
     products, and any gradient of the value takes two if only `hidden` is trained. A `custom_vjp` in
-    `function` adds one to each.
+    `function`, or float16 arithmetic, adds one to each.
 
     The op cannot tell a label from other data, so only `mask` says which tokens to ignore. Without
     one, a token that has -100 or the smallest int32 among its integers is refused, unless its

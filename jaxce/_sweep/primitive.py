@@ -5,6 +5,7 @@ and results lie. The function is first traced when the program is lowered, insid
 and the loop. So JAX differentiates neither of those, and no derivative saves a chunk's values.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from jaxce._mesh.rules import as_axes
 from jaxce._sweep.launch import launch
 from jaxce._sweep.sweep import (
     OWN,
+    SETTINGS,
     SHARED,
     Chunk,
     Place,
@@ -99,6 +101,8 @@ def _jvp(primals: Rows, tangents: list, *, sweep: Sweep) -> tuple[Rows, list]:
     # The examples of a `vmap` can each have a gradient only if each has the operand.
     if sweep.at_once and all(all(sweep.origins[i].dims[: sweep.vmaps]) for i in moving):
         results, found[others.pop(0)] = _with_gradient(sweep, primals, moving, moves)
+    elif sweep.foreign and sweep.foreign.has_custom_vjp:
+        results = sweep_p.bind(*primals, sweep=_by_forward_rules(sweep, Wanted((), moving)))
     else:
         results = sweep_p.bind(*primals, sweep=sweep)
     if others:
@@ -106,6 +110,11 @@ def _jvp(primals: Rows, tangents: list, *, sweep: Sweep) -> tuple[Rows, list]:
         tangent = _tangent(sweep, Wanted(tuple(others), moving))
         found = _replaced(found, others, sweep_p.bind(*primals, *saved, *moves, sweep=tangent))
     return results[: len(found)], found
+
+
+def _by_forward_rules(sweep: Sweep, wanted: Wanted) -> Sweep:
+    """The sweep with the forward rule of each `custom_vjp`, which unlike that has a JVP."""
+    return sweep.derived(function=lambda chunk, rows: _linearized(sweep, wanted, chunk, rows)[2])
 
 
 def _given_saved(sweep: Sweep, results: Rows) -> tuple[Sweep, Rows]:
@@ -216,17 +225,22 @@ def _vjp(
     sweep: Sweep, wanted: Wanted, chunk: Chunk, rows: Rows, cotangents: Rows | None
 ) -> tuple[Rows, Rows]:
     """A chunk's results, and its gradients for these `cotangents`, or else for ones."""
-    # Under `vmap`, a `custom_vjp` would form a shared matrix's gradient for each example.
-    matrices = (sweep.origins[i] for i in wanted.operands if sweep.origins[i].dtype)
-    is_shared = any(x.at == SHARED and None in x.dims[: sweep.vmaps] for x in matrices)
-    tuned = chunk.tuned and chunk.wanted is None and not is_shared
-    call, moving = _of_wanted(sweep, dataclasses.replace(chunk, tuned=tuned, wanted=wanted), rows)
-    chosen, pull, results = jax.vjp(call, moving, has_aux=True)
+    chosen, pull, results = _linearized(sweep, wanted, chunk, rows)
     if cotangents is None:
         ones = jnp.ones(chosen[0].shape, chosen[0].dtype)
         cotangents = [ones if sweep.targets[0].at == SHARED else keep_rows(chunk.real, ones)]
     pairs = zip(cotangents, chosen, strict=True)
     return results, pull([vary(c.astype(x.dtype), varying(x)) for c, x in pairs])[0]
+
+
+def _linearized(sweep: Sweep, wanted: Wanted, chunk: Chunk, rows: Rows) -> tuple[Rows, Any, Rows]:
+    """A chunk's wanted results, their pullback, and all its results."""
+    # Under `vmap`, a `custom_vjp` would form a shared matrix's gradient for each example.
+    matrices = (sweep.origins[i] for i in wanted.operands if sweep.origins[i].dtype)
+    is_shared = any(x.at == SHARED and None in x.dims[: sweep.vmaps] for x in matrices)
+    tuned = chunk.tuned and chunk.wanted is None and not is_shared
+    call, moving = _of_wanted(sweep, dataclasses.replace(chunk, tuned=tuned, wanted=wanted), rows)
+    return jax.vjp(call, moving, has_aux=True)
 
 
 def _of_wanted(sweep: Sweep, chunk: Chunk, rows: Rows) -> tuple[Callable[[Rows], Any], Rows]:
@@ -309,7 +323,9 @@ def _replaced(items: Sequence[Any], positions: Sequence[int], others: Sequence[A
 
 def _lower(platform: str, context: Any, *operands: Any, sweep: Sweep) -> Any:
     rule = mlir.lower_fun(functools.partial(launch, sweep, platform), multiple_results=True)
-    with jax.enable_x64(sweep.x64):
+    with contextlib.ExitStack() as stack:
+        for setting, value in zip(SETTINGS, sweep.settings, strict=True):
+            stack.enter_context(setting(value))
         return rule(context, *operands)
 
 

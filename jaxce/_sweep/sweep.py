@@ -19,6 +19,14 @@ from jaxce._mesh.rules import Axes, Dims
 OWN, IN_ORDER, SHARED = "own", "in order", "shared"
 STATIC = {"static": True}
 
+SETTINGS: tuple[Any, ...] = (
+    jax.enable_x64,
+    jax.default_matmul_precision,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+)
+"""Those of JAX that a sweep's function may read. It is traced after the caller's `with` ends."""
+
 Rows: TypeAlias = list[jax.Array]
 
 
@@ -102,6 +110,7 @@ class Foreign(NamedTuple):
       on_auto_axes: Whether it was traced with the mesh's Explicit axes turned Auto.
       needs_real_rows: Whether it may never run on zeros, as a `while_loop` may never end on them.
       effects: Its side effects, such as prints.
+      has_custom_vjp: Whether it calls a `custom_vjp`.
       group: A dimension, and how many neighbours along it the function sees at once. An array that
         has that dimension, or copies along it, gets an axis for them. They share any other array.
     """
@@ -110,6 +119,7 @@ class Foreign(NamedTuple):
     on_auto_axes: bool
     needs_real_rows: bool
     effects: frozenset
+    has_custom_vjp: bool
     group: tuple[str, int] = ("", 1)
 
 
@@ -140,7 +150,7 @@ class Sweep:
       whole: Whether this is such a gradient.
       tangent_of: The sweep of which this one is the JVP, and what that is of and to.
       vmaps: How many leading axes of examples every array has. A length of 1 is shared by all.
-      x64: Whether JAX had 64-bit types when the op was called. It may not when it is lowered.
+      settings: The values that `SETTINGS` had when the op was called.
     """
 
     function: Callable[[Chunk, Rows], Rows]
@@ -162,7 +172,7 @@ class Sweep:
     whole: bool = False
     tangent_of: tuple["Sweep", Wanted] | None = None
     vmaps: int = 0
-    x64: bool = dataclasses.field(default_factory=lambda: jax.enable_x64.value)
+    settings: tuple = dataclasses.field(default_factory=lambda: tuple(x.value for x in SETTINGS))
 
     def __repr__(self) -> str:
         return f"Sweep(to {[place.at for place in self.targets]})"

@@ -46,6 +46,13 @@ class Steps:
         """Whether a step at any depth is one of these primitives."""
         return any(step.primitive.name in primitives for step in every_step(self.jaxpr))
 
+    @property
+    def need_true_cotangent(self) -> bool:
+        """Whether their gradient cannot be scaled afterwards: it may be clipped, or underflow."""
+        results = (x for step in every_step(self.jaxpr) for x in step.outvars)
+        has_float16 = any(getattr(x.aval, "dtype", None) == np.float16 for x in results)
+        return has_float16 or self.use("custom_vjp_call")
+
     def with_keys_apart(self, rows: Sequence[bool]) -> "Steps":
         """The steps in which each item draws from its own key alone. `rows` flags the inputs."""
         return Steps(keep_keys_apart(self.jaxpr, rows), self.results)
@@ -61,7 +68,8 @@ class Steps:
                 'chunks. Check the arrays outside the function, or pass implementation="reference".'
             )
         needs_real_rows = any(name == "while" or "callback" in name for name in names)
-        return Foreign(shards, on_auto_axes, needs_real_rows, frozenset(self.jaxpr.effects))
+        effects, has_custom_vjp = frozenset(self.jaxpr.effects), "custom_vjp_call" in names
+        return Foreign(shards, on_auto_axes, needs_real_rows, effects, has_custom_vjp)
 
 
 @jax.tree_util.register_dataclass
@@ -77,6 +85,12 @@ def trace(function: Callable[..., object], *types: Any) -> Traced:
     """Traces `function` on arguments of these types."""
     closed, results = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*types)
     whole = closed.jaxpr
+    values = [*whole.constvars, *(x for step in every_step(whole) for x in step.outvars)]
+    if any(isinstance(x.aval, jax.ref.AbstractRef) for x in values):
+        raise ValueError(
+            "The function uses a jax.Ref, which cannot enter the loop over chunks. Read ref[...] "
+            "outside the function, and update arrays inside it with x.at[...].set."
+        )
     jaxpr = _part(whole, [*whole.constvars, *whole.invars], whole.eqns, whole.outvars)
     return Traced(list(closed.consts), Steps(jaxpr, results))
 
@@ -112,8 +126,14 @@ def call_compiled(function: Callable[..., Any], steps: Sequence[Steps], *argumen
     """
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
     if is_traced and any(each.use(*_WITH_RULES) for each in steps):
-        function = functools.partial(function)
-    return jax.jit(function)(*arguments)
+        return jax.jit(functools.partial(function))(*arguments)
+    return jax.jit(_copy_for(function, *steps) if steps else function)(*arguments)
+
+
+@functools.lru_cache(maxsize=32)
+def _copy_for(function: Callable[..., Any], *steps: Steps) -> Callable[..., Any]:
+    """`jit` keeps a function's programs while it lives, and the steps may differ in every call."""
+    return functools.partial(function)
 
 
 def every_step(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

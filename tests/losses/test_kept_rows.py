@@ -153,6 +153,16 @@ def test_the_callers_backward_rule_is_given_the_true_cotangent(trained, how):
     close(*(jax.jit(jax.grad(f, trained))(*head) for f in (ours, plain)))
 
 
+def test_a_loss_scale_reaches_the_callers_float16_arithmetic():
+    (hidden, kernel, _), *_ = problem(8, 16, 37, kept=8)
+
+    def loss(kernel):
+        tiny = lambda x: jnp.float32(jnp.float16(x)).sum() * 2.0**-30  # noqa: E731
+        return 2.0**30 * jaxce.map_tokens(tiny, jaxce.LazyLogits(hidden, kernel), reduction="sum")
+
+    close(jax.jit(jax.grad(loss))(kernel), hidden.T @ np.ones((8, 37)))
+
+
 @pytest.mark.usefixtures("accelerator_code")
 @pytest.mark.parametrize("chunk_size", [3, 8])  # The gradients at once, and kept rows.
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
