@@ -82,6 +82,15 @@ class Loop:
         self._tables = {i: arrays[i][None] for i in tables if platform == "cpu" and self.chunks > 1}
         self._trace_function()
 
+    @property
+    def scatters_rows(self) -> bool:
+        """Whether to write each edge's row by a scatter, and not a chunk's as one slice.
+
+        A CPU fuses a built-in message into the update of a slice, and does not vectorise it there.
+        """
+        is_built_in = bool(self.sweep.nodes) and not self.sweep.foreign
+        return self.platform == "cpu" and is_built_in and self.chunks > 1
+
     def totals(self) -> Rows:
         """Adds each result at its target, over all chunks."""
         if not (self._whole and self.order is not None and self.count >= _FEWEST_TO_CUT):
@@ -331,19 +340,19 @@ class Items:
 
     def write(self, total: jax.Array, rows: jax.Array, in_order: bool = False) -> jax.Array:
         """`total` with the chunk's own rows replaced, by zeros where they are not real."""
-        loop = self._loop
-        sorted_away = self._ids is not None and not in_order
-        rows = rows if in_order or sorted_away else keep_rows(self.real, rows)
-        if loop.chunks == 1 and not sorted_away:
+        loop, ids = self._loop, None if in_order else self._ids
+        width = math.prod(total.shape[loop.axis + 1 :])
+        if loop.scatters_rows and total.dtype == jnp.float32 and width > 1:
+            ids = self.positions()
+        rows = rows if in_order or ids is not None else keep_rows(self.real, rows)
+        if loop.chunks == 1 and ids is None:
             return rows
         if loop.platform == "cpu" and total.dtype == jnp.bfloat16:
             # To update a bfloat16 array, a CPU would convert all of it to float32 and back.
             total, rows = (lax.bitcast_convert_type(x, jnp.uint16) for x in (total, rows))
             return lax.bitcast_convert_type(self.write(total, rows, in_order), jnp.bfloat16)
-        if sorted_away:
-            return for_each_example(_put, loop.axis)(
-                total, keep_rows(self.real, self._ids, -1), rows
-            )
+        if ids is not None:
+            return for_each_example(_put, loop.axis)(total, keep_rows(self.real, ids, -1), rows)
         at = (self._number, loop.axis + 1) if loop.strided else (self.start, loop.axis)
         return lax.dynamic_update_index_in_dim(total, rows, *at, allow_negative_indices=False)
 
