@@ -7,7 +7,6 @@ and prints its temporaries. `python -m bench --suite graph` times them at a size
 import argparse
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ import numpy as np
 from flax import linen as nn
 from jax.experimental import topologies
 
+from bench.compiled.targets import H100
 from jaxce import graph
 
 LAYERS, FEATURES, HEADS, RADIAL = 3, 128, 8, 32
@@ -182,9 +182,7 @@ def main() -> None:
     device, options = jax.devices()[0], None
     if args.h100:  # As in docs/compiled.md. Autotuning would run kernels.
         gpu = {
-            "target_config": (Path(__file__).parents[1] / "compiled" / "h100.txtpb").read_text(
-                "utf-8"
-            ),
+            "target_config": H100.read_text("utf-8"),
             "topology": "1x1x1",
         }
         device = topologies.get_topology_desc("h100", "cuda", **gpu).devices[0]

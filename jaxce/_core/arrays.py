@@ -54,6 +54,17 @@ def in_range(index: AnyArray, size: int) -> AnyArray:
     return (index >= 0) & (index < size) if size <= jnp.iinfo(index.dtype).max else index >= 0
 
 
+def is_beyond(index: AnyArray, size: int) -> AnyArray:
+    """Whether `index >= size`, also where the index's dtype cannot hold `size`."""
+    return (index >= 0) & ~in_range(index, size)
+
+
+def explicit_sharding(x: AnyArray) -> Any:
+    """How `x` is split over Explicit axes, or None if its mesh has none."""
+    sharding = jax.typeof(x).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
 def keep_rows(kept: jax.Array, rows: jax.Array, others: jax.Array | int = 0) -> jax.Array:
     """`rows` where `kept`, which has their first axes, is true, and elsewhere `others`."""
     others = jnp.asarray(others, rows.dtype) if isinstance(others, int) else others

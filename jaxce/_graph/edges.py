@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jaxce._core.arrays import in_range
+from jaxce._core.arrays import is_beyond
 from jaxce._graph.partition import Round, with_halo
 from jaxce._mesh.collectives import psum, vary, varying
 from jaxce._mesh.graph_rules import EDGES, NODES
@@ -166,7 +166,7 @@ class Edges:
                 "Pass out_size, the number of receiving nodes. The receivers are traced, and an "
                 "integer result could not show NaN for one beyond the rows of x."
             )
-        beyond = (self.receivers >= 0) & ~in_range(self.receivers, self.num_receivers)
+        beyond = is_beyond(self.receivers, self.num_receivers)
         count = psum(beyond.any().astype(jnp.int32), self.placement.manual_axes(EDGES))
         return jnp.where(count == 0, 0, jnp.nan).astype(dtype)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxce._core.arrays import MAX_COUNT, AnyArray, in_range, is_integer, is_symbolic
+from jaxce._core.arrays import MAX_COUNT, AnyArray, in_range, is_beyond, is_integer, is_symbolic
 from jaxce._core.checks import ArrayLike, as_indices, as_int, concrete, culprit
 from jaxce._sweep.segments import make_bundles
 
@@ -79,7 +79,7 @@ def check_receivers(receivers: AnyArray, assumed: int, argument: str) -> bool:
     known = concrete(receivers)
     if known is None or is_symbolic(assumed):
         return False
-    beyond = (known >= 0) & ~in_range(known, assumed)
+    beyond = is_beyond(known, assumed)
     if beyond.any():
         raise ValueError(
             f"receivers holds {culprit(known, beyond)}, but without {argument} the graph is taken "

@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxce._core.arrays import MAX_COUNT, AnyArray, in_range, is_integer
+from jaxce._core.arrays import (
+    MAX_COUNT,
+    AnyArray,
+    explicit_sharding,
+    in_range,
+    is_beyond,
+    is_integer,
+)
 from jaxce._core.checks import ArrayLike, as_array, as_indices, concrete, culprit, warn
 from jaxce._graph import owners as partitioners
 from jaxce._graph.arrangement import Arrangement, Devices, group_by_device
@@ -160,7 +167,7 @@ class NodeLayout:
         """
         ids, nodes = as_index("ids", ids), self._rows.given
         known, table = concrete(ids), concrete(self._ids)
-        if known is not None and (beyond := (known >= 0) & ~in_range(known, nodes)).any():
+        if known is not None and (beyond := is_beyond(known, nodes)).any():
             raise ValueError(
                 f"ids must be below {nodes}, the number of nodes in this layout, got "
                 f"{culprit(known, beyond)}. Use the layout of their own set of nodes, and mark "
@@ -168,10 +175,9 @@ class NodeLayout:
             )
         if isinstance(known, np.ndarray) and table is not None:
             return np.append(table, np.int32(-1))[np.where(known >= 0, known.astype(np.int64), -1)]
-        sharding = jax.typeof(ids).sharding
         rows = jnp.where(in_range(ids, nodes), ids.astype(jnp.int32), nodes)
         entries = jnp.append(self._ids, jnp.int32(self.size)).at[rows]
-        new = entries.get(out_sharding=sharding if sharding.mesh.explicit_axes else None)
+        new = entries.get(out_sharding=explicit_sharding(ids))
         return jnp.where(ids < 0, -1, new)
 
     def arrange(self, node_arrays: Any) -> Any:

@@ -161,9 +161,7 @@ def _check_lazy(logits: LazyLogits, prefix: str) -> Projection:
             f"got {bias.shape}. Pad and split it as the kernel's columns are."
         )
     down, up = _check_low_rank(f"{prefix}low_rank", logits.low_rank, hidden, kernel)
-    # The products are traced after the caller's `with default_matmul_precision` has ended.
     precision: Any = logits.precision
-    precision = jax.config.jax_default_matmul_precision if precision is None else precision
     precision = tuple(precision) if isinstance(precision, list) else precision
     dtype = _product_dtype(logits.dtype, hidden, kernel)
     storage = _storage_dtype(logits.storage_dtype)

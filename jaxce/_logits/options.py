@@ -140,8 +140,7 @@ def per_token_option(name: str, value: ArrayLike | None, hint: str = "") -> Opti
     """A number for each token. The `hint` ends the error for a wrong shape."""
 
     def check(call: Call) -> AnyArray:
-        array = check_per_token(name, value, call, hint)
-        return array.astype(call.dtype, copy=False) if isinstance(array, np.ndarray) else array
+        return _cast_on_host(check_per_token(name, value, call, hint), call.dtype)
 
     return Option(name, value, Kind.TOKEN, check)
 
@@ -227,7 +226,7 @@ def temperature_option(value: Any) -> Option:
     def check(call: Call) -> AnyArray | None:
         array = check_per_token(name, value, call)
         if (array.ndim or concrete(array) is None) and array.dtype != bool:
-            return array.astype(call.dtype, copy=False) if isinstance(array, np.ndarray) else array
+            return _cast_on_host(array, call.dtype)
         return _unless(1, representable(name, positive(name, value), call.dtype, divides=True))
 
     def check_kept(checked: AnyArray, kept: Any, call: Call) -> Any:
@@ -305,6 +304,11 @@ def scalar(name: str, value: Any, expected: str, holds: Callable[[Any], Any]) ->
     if not (math.isfinite(number) and holds(number)):
         raise ValueError(f"{name} must be finite and {expected}, got {number}.")
     return np.asarray(number)
+
+
+def _cast_on_host(array: AnyArray, dtype: np.dtype) -> AnyArray:
+    """Casts a NumPy array, so that the checks see the values that will be used."""
+    return array.astype(dtype, copy=False) if isinstance(array, np.ndarray) else array
 
 
 def _can_divide(x: AnyArray, dtype: np.dtype) -> AnyArray:

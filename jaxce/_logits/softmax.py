@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxce._core.arrays import Tree, is_floating, nan_unless
+from jaxce._core.arrays import Tree, explicit_sharding, is_floating, nan_unless
 from jaxce._logits.fsdp import Groups
 from jaxce._mesh.collectives import pmax, pmin, psum
 from jaxce._mesh.rules import Axes
@@ -99,7 +99,7 @@ class Columns:
         here = self.holds(ids)
         column = jnp.where(here, ids - self.first, 0)
         if x.ndim == 1:
-            return jnp.where(here, x.at[column].get(out_sharding=_sharding(column)), 0)
+            return jnp.where(here, x.at[column].get(out_sharding=explicit_sharding(column)), 0)
         return jnp.where(here, jnp.take_along_axis(x, column, -1, mode="promise_in_bounds"), 0)
 
     def select(self, x: jax.Array, ids: jax.Array) -> jax.Array:
@@ -232,12 +232,6 @@ class Softmax:
 # For one id, the derivative is a masked sum's. A gather's would scatter into an array of zeros.
 _take_one = jax.custom_jvp(Columns.take)
 _take_one.defjvp(lambda given, moves: (_take_one(*given), given[0].select(moves[1], given[2])))
-
-
-def _sharding(x: jax.Array) -> Any:
-    """How `x` is split over Explicit axes, if its mesh has any."""
-    sharding = jax.typeof(x).sharding
-    return sharding if sharding.mesh.explicit_axes else None
 
 
 def largest_cap(dtype: np.dtype) -> float:

@@ -1,15 +1,13 @@
 """Collectives for per-shard code. Each takes a tuple of mesh axes, which may be empty."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
 
-from jaxce._core.arrays import widen
+from jaxce._core.arrays import Tree, widen
 from jaxce._mesh.rules import Axes
-
-Tree = TypeVar("Tree")
 
 
 def varying(*trees: Any) -> frozenset[str]:
